@@ -1,0 +1,22 @@
+"""Jupyter-first regression tests for deep learning. A notebook begins with `nightbook.start`."""
+
+from typing import TYPE_CHECKING, Any
+
+from nightbook.errors import NightbookError, RunFailed
+
+if TYPE_CHECKING:
+    from nightbook.recording.run import Run
+    from nightbook.recording.start import start
+
+__all__ = ["NightbookError", "Run", "RunFailed", "start"]
+
+_HOMES = {"Run": "nightbook.recording.run", "start": "nightbook.recording.start"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import the API on first use, so that the command line starts quickly."""
+    from importlib import import_module
+
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nightbook' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

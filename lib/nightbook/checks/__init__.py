@@ -1,0 +1,1 @@
+"""Pure functions from run records and baselines to outcomes."""

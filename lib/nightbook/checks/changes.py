@@ -1,0 +1,35 @@
+"""What differs between a run and its baseline, other than the results."""
+
+from typing import Any
+
+from nightbook.store.baseline import Provenance
+from nightbook.store.record import RunRecord
+
+# These say where and how a run was made, and not what it computed.
+_INCIDENTAL = {"profile", "seed", "device", "checkpoints", "deadline", "confirm"}
+
+
+def overrides(run: RunRecord | Provenance, stored: Provenance) -> list[str]:
+    """The parameters and data in which `run` departs from a baseline file."""
+    same_data = bool(run.data) and run.data == stored.data  # it may have moved
+    ignored = _INCIDENTAL | ({"data"} if same_data else set())
+    found = [
+        f"{name} {_shown(was)} -> {_shown(run.parameters[name])}"
+        for name, was in stored.parameters.items()
+        if name in run.parameters and name not in ignored and run.parameters[name] != was
+    ]
+    if run.data and stored.data and not same_data:
+        found.append(f"data fingerprint {stored.data} -> {run.data}")
+    return found
+
+
+def environment_changes(record: RunRecord, stored: Provenance) -> list[str]:
+    """The packages and machine in which `record` departs from a baseline file."""
+    was, now = stored.environment, record.environment
+    facts = [(name, version, now.packages.get(name)) for name, version in was.packages.items()]
+    facts += [(name, getattr(was, name), getattr(now, name)) for name in ("python", "machine", "driver", "system")]
+    return [f"{name} {before} -> {after}" for name, before, after in facts if before and after and before != after]
+
+
+def _shown(value: Any) -> str:
+    return '""' if value == "" else str(value)

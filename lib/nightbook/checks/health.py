@@ -1,0 +1,68 @@
+"""Health: did the run stay finite, learn, keep its own promises, and report all that it should?"""
+
+import math
+from collections.abc import Iterator
+
+from nightbook.checks import loss
+from nightbook.checks.wording import command, number
+from nightbook.store.baseline import Baseline
+from nightbook.store.record import Metric, RunRecord
+from nightbook.store.summary import Check
+
+
+def check(record: RunRecord, baseline: Baseline | None = None) -> list[Check]:
+    checks = list(_finite_and_learning(record))
+    checks += [_check(name, fact.holds, fact.message) for name, fact in record.expectations.items()]
+    checks += [
+        _bounds(name, metric)
+        for name, metric in record.metrics.items()
+        if metric.at_least is not None or metric.at_most is not None
+    ]
+    if record.status == "finished":
+        checks.append(_complete(record, baseline or Baseline()))
+    return checks
+
+
+def _check(name: str, good: bool, message: str) -> Check:
+    return Check(kind="health", name=name, outcome="pass" if good else "fail", message=message)
+
+
+def _finite_and_learning(record: RunRecord) -> Iterator[Check]:
+    main = record.loss_name
+    if main:
+        curve = record.curves[main]
+        # A run that was cut short had no time to learn.
+        whole = record.status == "finished"
+        found = loss.diagnose(main, curve, record.chance_loss) if whole else loss.nonfinite(main, curve)
+        if found:
+            yield _check(main, found.verdict == "healthy", found.message)
+    for name, curve in record.curves.items():
+        # Under loss scaling an infinite gradient norm is routine: that step is dropped.
+        if name != main and "grad" not in name.lower() and (found := loss.nonfinite(name, curve)):
+            yield _check(name, False, found.message)
+    for name, metric in record.metrics.items():
+        if not math.isfinite(metric.value):
+            yield _check(name, False, f"{name} is {metric.value}.")
+
+
+def _bounds(name: str, metric: Metric) -> Check:
+    low, high = metric.at_least, metric.at_most
+    good = (low is None or metric.value >= low) and (high is None or metric.value <= high)
+    limits = [f"{word} {number(limit)}" for word, limit in (("at least", low), ("at most", high)) if limit is not None]
+    found = _check(f"{name} limit", good, f"{name} is {number(metric.value)}, and must be {' and '.join(limits)}.")
+    return found.model_copy(update={"value": metric.value, "low": low, "high": high})
+
+
+def _complete(record: RunRecord, baseline: Baseline) -> Check:
+    if not record.trained:
+        return _check("finished", True, "The notebook ran as far as its replay, which is all that was asked for.")
+    stored = [file for file in (baseline.quality, baseline.speed) if file]
+    missing = [name for file in stored for name in file.metric_names if name not in record.metrics]
+    missing += [f"the curve {name}" for file in stored for name in file.windows if name not in record.curves]
+    if missing:
+        message = f"The run did not report {', '.join(missing)}, which the baseline has."
+        return _check("finished", False, f"{message} If this is intended: {command('record', record)}")
+    measured = record.curves or record.metrics or record.expectations or record.parity or record.replay
+    if not measured:
+        return _check("finished", False, "The run reported nothing. Call run.log or run.result in the notebook.")
+    return _check("finished", True, "The notebook ran to its end.")

@@ -1,0 +1,87 @@
+"""What a loss curve says about a training run, with no baseline."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nightbook.checks.wording import number
+from nightbook.store.record import Curve
+
+MIN_POINTS = 8
+_COMMON_CLASS_COUNTS = (2, 10, 100, 1000)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    verdict: Literal["healthy", "nonfinite", "diverged", "not_learning"]
+    message: str
+    first_bad_step: int | None = None
+
+
+def diagnose(name: str, curve: Curve, chance: float | None = None) -> Diagnosis:
+    """Judge a loss curve. `chance` is the loss of guessing, where it is known."""
+    if found := nonfinite(name, curve):
+        return found
+    values = np.array(curve.values)
+    span = max(len(values) // 10, min(4, len(values) // 2), 1)
+    start, end = values[:span], values[-span:]
+    course = f"{name} went from {number(float(np.median(start)))} to {number(float(np.median(end)))}"
+    if len(values) >= MIN_POINTS:
+        if (index := _divergence(values, span)) is not None:
+            step = curve.steps[index]
+            message = f"{course}: it rose at step {step} and did not come back. Look at the learning rate and the data."
+            return Diagnosis("diverged", message, step)
+        if _is_guessing(values, span, chance):
+            guess = f" ({number(chance)})" if chance else ""
+            message = f"{course}, no better than guessing{guess}. Look at the learning rate, gradients and labels."
+            return Diagnosis("not_learning", message)
+    return Diagnosis("healthy", f"{course}.")
+
+
+def nonfinite(name: str, curve: Curve) -> Diagnosis | None:
+    """The first value that is not finite, and the spike before it."""
+    index = next((i for i, value in enumerate(curve.values) if not math.isfinite(value)), None)
+    if index is None:
+        return None
+    message = f"{name} is {curve.values[index]} at step {curve.steps[index]}."
+    for i in range(max(index - 5, 1), index):
+        usual = float(np.median(curve.values[max(i - 10, 0) : i]))
+        if curve.values[i] > 1.4 * usual > 0:
+            message += f" It spiked at step {curve.steps[i]}, from {number(usual)} to {number(curve.values[i])}."
+            break
+    return Diagnosis("nonfinite", message, curve.steps[index])
+
+
+def _divergence(values: NDArray[np.float64], span: int) -> int | None:
+    """Where a curve that ends far above its best stretch last left it.
+
+    Far is twice that stretch's level and half way back to the start, both judged on quartiles, so that neither a
+    late spike nor the noise of a loss near zero counts.
+    """
+    stretches = [values[i : i + span] for i in range(0, len(values) - span, span)]
+    best = min(float(np.quantile(stretch, 0.75)) for stretch in stretches)
+    best = min(best, float(values[:3].max()))  # a fine-tune can be ruined within its first stretch
+    noise = float(np.median(np.abs(np.diff(values[: 2 * span]))))
+    limit = best + max(abs(best), (float(np.median(values[:span])) - best) / 2, 3 * noise)
+    if np.quantile(values[-span:], 0.25) <= limit:
+        return None
+    return int(np.flatnonzero(values[:-span] <= limit)[-1]) + 1
+
+
+def _is_guessing(values: NDArray[np.float64], span: int, chance: float | None) -> bool:
+    """Whether the curve is flat at the level of guessing or above. Flat and low is a late fine-tune."""
+    level = float(np.median(values[-span:]))
+    # With the level of guessing known, a fall from a bad start down to it is no learning either.
+    watched = values[len(values) // 2 :] if chance else values
+    third = max(len(watched) // 3, 2)
+    early, late = watched[:third], watched[-third:]
+    error = float(np.std(np.diff(watched))) / math.sqrt(third)
+    if early.mean() - late.mean() > max(3 * error, 0.01 * abs(level)):
+        return False
+    if chance:
+        return level >= 0.98 * chance
+    guesses = [math.log(classes) for classes in _COMMON_CLASS_COUNTS]
+    return bool(np.ptp(values) == 0 < level or level > guesses[-1] or any(-0.02 < level / g - 1 < 0.05 for g in guesses))

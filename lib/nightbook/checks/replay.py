@@ -1,0 +1,82 @@
+"""Replay: is it still the same computation? If not, where does it first differ?"""
+
+import math
+import statistics
+
+from nightbook.checks.traces import Pair, distance, pairs
+from nightbook.checks.wording import command, percent
+from nightbook.store.baseline import ReplayBaseline
+from nightbook.store.record import RunRecord
+from nightbook.store.summary import Check, Outcome
+from nightbook.store.trace import Phase
+
+# For each phase: how to name a tensor of it, and what to make of it being the first to differ.
+_WORDS: dict[Phase, tuple[str, str]] = {
+    "initialisation": ("initialisation of {}", "Look at how the model is built or loaded."),
+    "input": ("input {}", "The weights match up to there, so look at the data and its preparation."),
+    "forward": ("forward output of {}", "Weights, inputs and earlier layers match, so look at that layer."),
+    "loss": ("{}", "Inputs and outputs match up to there, so look at the loss function and the labels."),
+    "gradient": (
+        "gradient of {}",
+        "The loss and later layers' gradients match, so look at the backward pass of that layer or the next.",
+    ),
+    "clipping": ("clipping: the {}", "The raw gradients match, so look at what clips or scales them."),
+    "buffer": ("buffer of {}", "Outputs and gradients match, so look at how that layer keeps its statistics."),
+    "update": (
+        "update of {}",
+        "Inputs, outputs and gradients match up to there, so look at the optimizer and its schedule.",
+    ),
+    "evaluation": ("evaluation output of {}", "Training matches up to there, so look at eval() and that layer."),
+    "logged": ("logged {}", "The model's outputs match, so look at how that value is computed."),
+}
+
+
+def check(record: RunRecord, baseline: ReplayBaseline | None) -> list[Check]:
+    enable = command("record", record, "--checks", "replay")
+
+    def result(outcome: Outcome, message: str, **figures: float | None) -> list[Check]:
+        return [Check(kind="replay", name="trace", outcome=outcome, message=message).model_copy(update=figures)]
+
+    if record.replay is None:
+        problem = record.replay_problem or "The notebook does not call run.replay."
+        if baseline:
+            return result("fail", f"There is a stored trace, but none to compare with it. {problem}")
+        return result("skipped", f"{problem} To enable replay, change that, then: {enable}")
+    if baseline is None:
+        return result("skipped", f"No stored trace. To record one: {enable}")
+    compared = pairs(baseline.trace, record.replay)
+    if first := next((pair for pair in compared if pair.differs), None):
+        message = f"step {first.step}, {_difference(first)}. {_WORDS[first.phase][1]}"
+        if record.replay.draws != baseline.trace.draws:
+            message += (
+                f" It also draws random numbers {record.replay.draws} times, and the baseline {baseline.trace.draws}: "
+                "a harmless edit that shifts the random stream may be all that this is."
+            )
+        return result("fail", message)
+    steps = len({pair.step for pair in compared if pair.phase == "update"})
+    checked = [pair.stored for pair in compared if pair.stored and pair.found and pair.stored[2] is not None]
+    message = f"{len(checked):,} tensors of {steps} float64 steps match the stored trace."
+    if baseline.trace.unchecked:
+        message += f" Another {baseline.trace.unchecked} are too noisy to check."
+    if renamed := next((pair for pair in compared if pair.renamed_to), None):
+        message += f" Layers were only renamed ({renamed.name} is now {renamed.renamed_to}). To store the names: {enable}"
+    elif loose := next((pair for pair in compared if not (pair.stored and pair.found)), None):
+        message += f" Only one trace has {loose.name}, which changes no result. To store the new one: {enable}"
+    sights = [tolerance / norm for norm, _, tolerance in checked if norm and tolerance]
+    return result("pass", message, detectable=statistics.median(sights) if sights else None)
+
+
+def _difference(pair: Pair) -> str:
+    subject = _WORDS[pair.phase][0].format(pair.renamed_to or pair.name)
+    if pair.found is None:
+        return f"{subject} is in the baseline, but not in this run"
+    if pair.stored is None:
+        return f"{subject} is in this run, but not in the baseline"
+    was, now, gap = pair.stored[0], pair.found[0], distance(pair.stored, pair.found)
+    if not math.isfinite(gap):
+        return f"{subject} is not finite"
+    if not was or not now:
+        return f"{subject} has norm {now:.4g}, against {was:.4g} in the baseline"
+    if abs(now - was) < gap / 20:
+        return f"{subject} has the baseline's size, but its values differ by about {percent(gap / was)}"
+    return f"{subject} is {percent(now / was - 1)} {'larger' if now > was else 'smaller'} than in the baseline"

@@ -1,0 +1,113 @@
+"""A recipe's verdict: a pure function of its run records and its baseline."""
+
+from collections.abc import Collection, Sequence
+
+from nightbook.checks import changes, health, parity, quality, replay, speed
+from nightbook.checks.gate import BUDGET
+from nightbook.checks.wording import command
+from nightbook.store.baseline import Baseline
+from nightbook.store.record import KINDS, Kind, RunRecord
+from nightbook.store.summary import Check, RecipeVerdict, Verdict
+
+_NEED_BASELINE: tuple[Kind, ...] = ("replay", "quality", "speed")
+
+
+def judge(
+    record: RunRecord, baseline: Baseline, repeats: Sequence[RunRecord] = (), require: Collection[Kind] = ()
+) -> RecipeVerdict:
+    """`repeats` are confirmation runs with fresh seeds. A skipped check of a kind in `require` is an error."""
+    checks = _checks(record, baseline, repeats)
+    verdict, message = _conclusion(record, checks, repeats, require)
+    files = [file for file in (baseline.replay, baseline.quality, baseline.speed) if file]
+    overrides = list(dict.fromkeys(line for file in files for line in changes.overrides(record, file)))
+    if overrides:
+        message = f"This run differs from the baseline's ({'; '.join(overrides)}). {message}"
+    return RecipeVerdict(
+        name=record.recipe,
+        profile=record.profile,
+        verdict=verdict,
+        message=message,
+        checks=checks,
+        overrides=overrides,
+        changes=list(dict.fromkeys(line for file in files for line in changes.environment_changes(record, file))),
+        reproduce=command("run", record),
+        accept=command("record", record, "--reason", "..."),
+        seconds=record.seconds,
+    )
+
+
+def wants_repeats(verdict: RecipeVerdict) -> bool:
+    """Whether confirmation runs could change the verdict: something is in doubt, and nothing has failed for certain."""
+    certain = any(check.outcome == "fail" and not check.repeat for check in verdict.checks)
+    return not certain and any(check.repeat for check in verdict.checks)
+
+
+def _checks(record: RunRecord, baseline: Baseline, repeats: Sequence[RunRecord]) -> list[Check]:
+    checks = health.check(record, baseline)
+    # A repeat that is unhealthy confirms the suspicion, and its numbers are not fit to be averaged.
+    sound = []
+    for repeat in repeats:
+        faults = [check for check in health.check(repeat, baseline) if check.outcome == "fail"]
+        for fault in faults:
+            fault.name, fault.message = f"{fault.name}, seed {repeat.seed}", f"With seed {repeat.seed}, {fault.message}"
+        checks += faults
+        if repeat.status == "finished" and not faults:
+            sound.append(repeat)
+    finished = record.status == "finished"
+    finite = all(abs(metric.value) < float("inf") for metric in record.metrics.values())
+    gates = quality.gates(record, baseline.quality) + speed.gates(record, baseline.speed)
+    alpha = BUDGET / max(gates, 1)
+    for kind in KINDS[1:]:
+        if kind not in record.kinds:
+            checks.append(_skipped(kind, f"Not asked for. To run it: {command('run', record, '--checks', kind)}"))
+        elif kind == "replay" and (finished or record.replay or record.replay_problem):
+            checks += replay.check(record, baseline.replay)
+        elif kind == "parity" and (finished or record.parity):
+            checks += parity.check(record)
+        elif not (finished and finite):
+            checks.append(_skipped(kind, f"The run gave no sound result. Once it does: {command('run', record)}"))
+        elif kind == "quality":
+            checks += quality.check(record, baseline.quality, sound, alpha)
+        else:
+            checks += speed.check(record, baseline.speed, sound, alpha)
+    return checks
+
+
+def _skipped(kind: Kind, message: str) -> Check:
+    return Check(kind=kind, name=kind, outcome="skipped", message=message)
+
+
+def _conclusion(
+    record: RunRecord, checks: list[Check], repeats: Sequence[RunRecord], require: Collection[Kind]
+) -> tuple[Verdict, str]:
+    crash = _crash(record) or next(
+        (f"The confirmation run with seed {run.seed} broke. {_crash(run)}" for run in repeats if _crash(run)), ""
+    )
+    if failed := next((check for check in checks if check.outcome == "fail"), None):
+        return "failed", f"{failed.kind}: {failed.message} {crash}".strip()
+    if crash:
+        return "error", crash
+    if unmet := next((check for check in checks if check.outcome == "skipped" and check.kind in require), None):
+        return "error", f"{unmet.kind} is required, but was skipped. {unmet.message}"
+    judged = [kind for kind in KINDS if any(check.kind == kind and check.outcome != "skipped" for check in checks)]
+    # Health alone makes a pass only where nothing more was asked for.
+    needed = [kind for kind in record.kinds if kind in _NEED_BASELINE] or [k for k in record.kinds if k != "health"]
+    if needed and not set(needed) & set(judged):
+        skips = [check for check in checks if check.kind in needed]
+        why = next((check for check in skips if check.kind == "quality"), skips[0])
+        if any(check.kind == "speed" and check.detectable is not None for check in skips):
+            return "error", f"Nothing could be compared. {why.message}"  # there is a baseline, but the machine was busy
+        return "no_baseline", f"Healthy, but compared with nothing. {why.message}"
+    message = f"Checked {', '.join(judged)}."
+    if skipped := [kind for kind in KINDS if kind not in judged]:
+        message += f" Skipped {', '.join(skipped)}."
+    for outcome in ("suspect", "improved"):
+        if names := [check.name for check in checks if check.outcome == outcome]:
+            message += f" {outcome.capitalize()}: {', '.join(names)}."
+    return "passed", message
+
+
+def _crash(record: RunRecord) -> str:
+    if record.status in ("finished", "stopped"):
+        return ""
+    return record.error or "The notebook ended before run.finish()."

@@ -1,0 +1,24 @@
+"""Numbers and commands as they appear in messages."""
+
+import shlex
+
+from nightbook.store.record import RunRecord
+from nightbook.store.suite import QUICK
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def percent(share: float) -> str:
+    """The size of a relative change, to two or three digits."""
+    size = abs(share) * 100
+    if size >= 1e6 or size < 0.995:
+        return f"{size:.2g}%"
+    return f"{size:,.0f}%" if size >= 9.95 else f"{size:.1f}%"
+
+
+def command(verb: str, record: RunRecord, *options: str) -> str:
+    """A command line for the recipe and profile of `record`."""
+    profile = [] if record.profile == QUICK else ["--profile", record.profile]
+    return shlex.join(["nightbook", verb, record.recipe, *profile, *options])

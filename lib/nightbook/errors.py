@@ -1,0 +1,34 @@
+"""The errors that users see. Each message names the cause and the next step."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class NightbookError(Exception):
+    """Something could not be done or judged."""
+
+    exit_code = 3
+
+
+class UsageError(NightbookError):
+    """The request was wrong."""
+
+    exit_code = 2
+
+
+class DataError(NightbookError):
+    """A data set or weights file cannot be used."""
+
+
+class RunFailed(NightbookError):
+    """A notebook judged itself, and a check failed."""
+
+    exit_code = 1
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> UsageError:
+    """The error for a misspelt name, with the nearest one that exists."""
+    by_lower = {choice.lower(): choice for choice in sorted(known)}
+    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.4)
+    hint = f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+    return UsageError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(by_lower.values()) or '(none)'}.")

@@ -1,0 +1,1 @@
+"""Models, data sets and helpers of the bundled recipes."""

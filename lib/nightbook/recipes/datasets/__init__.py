@@ -1,0 +1,1 @@
+"""Reading and checking data sets on disk. Nothing here loads torch."""

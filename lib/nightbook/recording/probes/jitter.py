@@ -1,0 +1,55 @@
+"""Simulated round-off. It runs in float64, so a faulty kernel of lower precision cannot widen its own tolerance."""
+
+import re
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nightbook.recording.probes.private import Args, Call, Kwargs, is_mutating, map_tensors, name_of
+
+# The operators whose last bits depend on the kernel: sums, and functions that are approximated.
+_INEXACT = re.compile(
+    r"conv|mm$|mv$|dot$|norm|softmax|loss|entropy|sum$|mean$|var|std|avg_pool|upsample|sampler|embedding_dense|attention"
+    r"|tanh(?<!hardtanh)|sigmoid|gelu|silu|mish|^elu|softplus|erf|^exp(m1)?$|^log(1p|2|10)?$|pow|sqrt|^sin$|^cos$|rnn|lstm|gru"
+)
+_TABLE = 65521  # a prime, so that the pattern does not line up with a tensor's rows
+
+
+@cache
+def _table(device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.RandomState(0).standard_normal(_TABLE)).to(device)
+
+
+def pattern(size: int, device: torch.device, offset: int = 0) -> Tensor:
+    """`size` standard normal numbers, the same on every machine."""
+    table = _table(device)
+    if offset + size > _TABLE:
+        table = table.repeat((offset + size) // _TABLE + 1)
+    return table[offset : offset + size]
+
+
+class Jitter:
+    """An operator handler that moves each float64 result of an inexact operator by about `size` of itself.
+
+    With `inputs` it moves the operands too, which is how cancellation shows.
+    """
+
+    def __init__(self, inner: Call, size: float, seed: int, *, inputs: bool = False) -> None:
+        self._inner, self._size, self._inputs = inner, size, inputs
+        self._offsets = np.random.RandomState(seed)
+
+    def __call__(self, operator: Any, args: Args, kwargs: Kwargs) -> Any:
+        if not _INEXACT.search(name_of(operator)) or is_mutating(operator):
+            return self._inner(operator, args, kwargs)
+        if self._inputs:
+            args = map_tensors(self.moved, args)
+        return map_tensors(self.moved, self._inner(operator, args, kwargs))
+
+    def moved(self, values: Tensor) -> Tensor:
+        if values.dtype != torch.float64 or values.is_sparse:
+            return values
+        noise = pattern(values.numel(), values.device, self._offsets.randint(_TABLE)).view(values.shape)
+        return torch.addcmul(values, values, noise, value=self._size)

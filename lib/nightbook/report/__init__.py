@@ -1,0 +1,1 @@
+"""Verdicts as figures, HTML, JUnit, Markdown and text."""

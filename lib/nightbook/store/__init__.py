@@ -1,0 +1,1 @@
+"""The file formats, and the suite folder that holds them."""

@@ -1,0 +1,86 @@
+"""Baselines: what accepted runs measured, in `baselines/<recipe>/<profile>/`."""
+
+from dataclasses import dataclass
+from datetime import date, datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, FiniteFloat
+
+from nightbook.store import files
+from nightbook.store.files import Document, Model
+from nightbook.store.record import Environment, Load, RunRecord
+from nightbook.store.trace import Trace
+
+
+class Provenance(Document):
+    """When, why and on what a baseline file was recorded."""
+
+    recorded: datetime
+    reason: str
+    parameters: dict[str, Any]
+    environment: Environment = Environment()
+    data: str = ""
+
+
+class StoredRun(Model):
+    """A run of ours, which has a seed, or a published one, which has a source."""
+
+    id: str
+    seed: int | None = None
+    source: str | None = None
+    day: date | None = None
+    load: Load | None = None
+    metrics: dict[str, FiniteFloat]
+    curves: dict[str, list[FiniteFloat | None]] = {}  # the mean of each window; None where the run ended before it
+
+
+class RunsBaseline(Provenance):
+    """A quality or a speed baseline."""
+
+    windows: dict[str, list[int]] = {}  # for each curve, the steps at which its windows begin, and the last one's end
+    runs: Annotated[list[StoredRun], Field(min_length=1)]
+
+    def values(self, metric: str) -> list[float]:
+        return [run.metrics[metric] for run in self.runs if metric in run.metrics]
+
+    def window_values(self, curve: str, window: int) -> list[float]:
+        means = (mean for run in self.runs for mean in run.curves.get(curve, [])[window : window + 1])
+        return [mean for mean in means if mean is not None]
+
+    @property
+    def metric_names(self) -> list[str]:
+        return list(dict.fromkeys(name for run in self.runs for name in run.metrics))
+
+    @property
+    def published(self) -> bool:
+        return all(run.source for run in self.runs)
+
+
+class ReplayBaseline(Provenance):
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The files that apply to one run. Any of them may be missing."""
+
+    replay: ReplayBaseline | None = None
+    quality: RunsBaseline | None = None
+    speed: RunsBaseline | None = None
+
+
+def path_of(folder: Path, kind: str, record: RunRecord) -> Path:
+    """The file in a profile's `folder` that holds this kind of baseline for runs like `record`."""
+    suffix = {"replay": "", "quality": f"-{record.precision}", "speed": f"-{record.environment.machine}"}[kind]
+    return folder / f"{kind}{suffix}.json"
+
+
+def load(folder: Path, record: RunRecord) -> Baseline:
+    """The baselines of the kinds that `record` asked for."""
+
+    def read(kind: str, model: type[files.D]) -> files.D | None:
+        path = path_of(folder, kind, record)
+        return files.read(path, model) if kind in record.kinds and path.exists() else None
+
+    return Baseline(read("replay", ReplayBaseline), read("quality", RunsBaseline), read("speed", RunsBaseline))

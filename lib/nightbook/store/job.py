@@ -1,0 +1,34 @@
+"""A job: one run of a recipe. The runner hands it to the notebook in an environment variable."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from nightbook.store.files import Model
+from nightbook.store.record import KINDS, Kind
+
+JOB_VARIABLE = "NIGHTBOOK_JOB"
+PROGRESS_FILE = ".progress"
+NOTEBOOK_FILE = "notebook.ipynb"
+DEADLINE = 4 * 3600.0  # seconds, for a recipe that has no `deadline` parameter
+
+
+class Job(Model):
+    suite: Path
+    recipe: str
+    folder: Path  # where its results go
+    profile: str = "quick"
+    seed: int = 0
+    device: str = "auto"
+    parameters: dict[str, Any] = {}  # those that override the parameters cell
+    kinds: list[Kind] = list(KINDS)
+    calibrate: bool = False  # measure the replay's noise, so that the trace can be stored
+    deadline: float = DEADLINE
+    python: str = sys.executable
+
+
+def current_job() -> Job | None:
+    """The job that this process belongs to; None in JupyterLab and under bare papermill."""
+    text = os.environ.get(JOB_VARIABLE)
+    return Job.model_validate_json(text) if text else None

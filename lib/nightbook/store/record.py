@@ -1,0 +1,96 @@
+"""The run record, `run.json`: all that one job measured."""
+
+from datetime import datetime
+from typing import Any, Literal, get_args
+
+from nightbook.store.files import Document, Model
+from nightbook.store.trace import Trace
+
+RECORD_FILE = "run.json"
+
+Kind = Literal["health", "replay", "parity", "quality", "speed"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+Better = Literal["lower", "higher"]
+
+
+class Curve(Model):
+    steps: list[int] = []
+    values: list[float] = []
+
+
+class Metric(Model):
+    """One final number, and how it gates."""
+
+    value: float
+    kind: Literal["quality", "speed"] = "quality"
+    better: Better | None = None
+    gate: bool = False
+    at_least: float | None = None
+    at_most: float | None = None
+    min_change: float = 0.0  # the smallest relative change worth an alarm
+    samples: list[float] = []
+
+
+class Expectation(Model):
+    """A fact that the recipe requires of its own run."""
+
+    holds: bool
+    message: str
+
+
+class TensorError(Model):
+    """One tensor of a parity check. Both figures are relative to the reference's root mean square."""
+
+    name: str
+    error: float
+    tolerance: float
+
+
+class Load(Model):
+    """How busy the machine was with other work."""
+
+    probe_seconds: float  # a fixed workload that uses no framework
+    foreign_share: float  # the share of all CPU time that went to other processes
+
+
+class Environment(Model):
+    machine: str = ""  # a coarse kind of machine, which keys the speed baselines
+    python: str = ""
+    executable: str = ""
+    system: str = ""
+    driver: str = ""
+    packages: dict[str, str] = {}
+
+
+class RunRecord(Document):
+    id: str
+    recipe: str
+    profile: str
+    seed: int
+    started: datetime
+    seconds: float = 0.0
+    # `stopped`: ended early on a non-finite loss. `crashed`: see `error`.
+    status: Literal["running", "finished", "stopped", "crashed"] = "running"
+    error: str = ""
+    parameters: dict[str, Any] = {}
+    device: str = ""
+    precision: str = "float32"
+    environment: Environment = Environment()
+    data: str = ""  # a fingerprint of the data set
+    kinds: list[Kind] = list(KINDS)  # the kinds of check that were asked for
+    trained: bool = True  # False where only the replay was asked for
+    confirm: bool = True
+    chance_loss: float | None = None
+    load: Load | None = None
+    metrics: dict[str, Metric] = {}
+    expectations: dict[str, Expectation] = {}
+    curves: dict[str, Curve] = {}
+    parity: dict[str, list[TensorError]] = {}
+    replay: Trace | None = None
+    replay_problem: str = ""
+
+    @property
+    def loss_name(self) -> str | None:
+        """The curve that is the training loss: `loss`, or else the first with that word in its name."""
+        names = [name for name in self.curves if "loss" in name.lower() and "scale" not in name.lower()]
+        return "loss" if "loss" in names else next(iter(names), None)

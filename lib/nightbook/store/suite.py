@@ -1,0 +1,106 @@
+"""A suite: a folder with `notebooks/`, their profiles, and `baselines/`."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nightbook.errors import UsageError, unknown
+from nightbook.store import parameters
+
+SUITE_VARIABLE = "NIGHTBOOK_SUITE"
+QUICK = "quick"
+
+
+@dataclass(frozen=True)
+class Suite:
+    root: Path
+
+    @classmethod
+    def find(cls, given: Path | None = None) -> "Suite":
+        """The suite at `given`, at NIGHTBOOK_SUITE, or around the working directory."""
+        named = given or os.environ.get(SUITE_VARIABLE)
+        places = [Path(named).expanduser()] if named else [Path.cwd(), *Path.cwd().parents]
+        for place in places:
+            if (place / "notebooks").is_dir():
+                return cls(place.resolve())
+        raise UsageError(f"{places[0]} has no notebooks/ folder. Name the suite with --suite DIR or {SUITE_VARIABLE}.")
+
+    @classmethod
+    def holding(cls, recipe: str) -> "Suite":
+        """The suite of a notebook that runs by itself. The last resort is the checkout that we are installed from."""
+        if os.environ.get(SUITE_VARIABLE):
+            return cls.find()
+        for place in [Path.cwd(), *Path.cwd().parents, Path(__file__).resolve().parents[3]]:
+            if cls(place).notebook(recipe).exists():
+                return cls(place)
+        raise UsageError(
+            f"Cannot find notebooks/{recipe}.ipynb. Give nightbook.start the notebook's file name, "
+            f"and run in its suite or set {SUITE_VARIABLE}."
+        )
+
+    def notebook(self, recipe: str) -> Path:
+        return self.root / "notebooks" / f"{recipe}.ipynb"
+
+    def baselines(self, recipe: str, profile: str) -> Path:
+        return self.root / "baselines" / recipe / profile
+
+    def recipes(self) -> list[str]:
+        """Notebooks with a parameters cell. One that cannot be read counts too, so that it is not passed over."""
+        names = []
+        for path in sorted((self.root / "notebooks").glob("[!.]*.ipynb")):
+            try:
+                is_recipe = self._parameter_cells(path.stem) or "nightbook.start(" in self.source(path.stem)
+            except UsageError:
+                is_recipe = True
+            if is_recipe:
+                names.append(path.stem)
+        return names
+
+    def profiles(self, recipe: str) -> list[str]:
+        folders = (self.root / "notebooks" / "profiles").glob("*/")
+        named = {folder.name for folder in folders if (folder / f"{recipe}.yaml").exists()}
+        return [QUICK, *sorted(named - {QUICK})]
+
+    def source(self, recipe: str) -> str:
+        """All of a notebook's code."""
+        return "\n".join("".join(cell["source"]) for cell in self._code_cells(recipe))
+
+    def defaults(self, recipe: str) -> dict[str, Any]:
+        """The parameters cell, which is the `quick` profile."""
+        cells = self._parameter_cells(recipe)
+        if not cells:
+            raise UsageError(f"{self.notebook(recipe)} has no cell tagged 'parameters'. Tag one, and save it.")
+        try:
+            return parameters.defaults_in("".join(cells[0]["source"]))
+        except SyntaxError as error:
+            raise UsageError(f"The parameters cell of {recipe} is not valid Python ({error}). Correct it.") from error
+
+    def profile(self, recipe: str, profile: str) -> dict[str, Any]:
+        """The parameters that a profile sets."""
+        if profile not in self.profiles(recipe):
+            raise unknown(f"profile of {recipe}", profile, self.profiles(recipe))
+        path = self.root / "notebooks" / "profiles" / profile / f"{recipe}.yaml"
+        if not path.exists():
+            return {}
+        try:
+            values = yaml.safe_load(path.read_bytes()) or {}
+        except yaml.YAMLError as error:
+            raise UsageError(f"{path} is not valid YAML. Correct it: {error}") from error
+        if not isinstance(values, dict):
+            raise UsageError(f"{path} must have one 'name: value' a line.")
+        values.pop("profile", None)  # the folder's name decides
+        return parameters.converted(values, self.defaults(recipe), recipe)
+
+    def _parameter_cells(self, recipe: str) -> list[dict[str, Any]]:
+        return [cell for cell in self._code_cells(recipe) if "parameters" in cell.get("metadata", {}).get("tags", [])]
+
+    def _code_cells(self, recipe: str) -> list[dict[str, Any]]:
+        path = self.notebook(recipe)
+        try:
+            return [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{path} cannot be read as a notebook ({error}). Restore it, or remove it.") from error

@@ -1,0 +1,50 @@
+"""Verdicts, and the night's `summary.json`."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Literal
+
+from nightbook.store.files import Document, Model
+from nightbook.store.record import Kind
+
+Outcome = Literal["pass", "improved", "suspect", "fail", "known", "skipped"]
+Verdict = Literal["failed", "error", "no_baseline", "passed"]
+
+# In order of precedence: a night takes the first that any recipe has.
+EXIT_CODES: dict[Verdict, int] = {"failed": 1, "error": 3, "no_baseline": 4, "passed": 0}
+
+
+class Check(Model):
+    kind: Kind
+    name: str
+    outcome: Outcome
+    message: str
+    value: float | None = None
+    low: float | None = None  # the expected range
+    high: float | None = None
+    detectable: float | None = None  # the smallest relative change that it would catch four times out of five
+    repeat: bool = False  # fresh runs would settle it
+
+
+class RecipeVerdict(Model):
+    name: str
+    profile: str
+    verdict: Verdict
+    message: str
+    checks: list[Check] = []
+    overrides: list[str] = []  # parameters and data that differ from the baseline's
+    changes: list[str] = []  # what else changed since the baseline
+    reproduce: str = ""  # a command
+    accept: str = ""  # a command
+    seconds: float = 0.0
+
+
+class Summary(Document):
+    verdict: Verdict
+    started: datetime
+    recipes: list[RecipeVerdict]
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """The verdict of a night. With no recipe, nothing was judged."""
+    return min(verdicts, key=list(EXIT_CODES).index, default="error")
