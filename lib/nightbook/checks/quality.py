@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from nightbook.checks.curves import window_means
-from nightbook.checks.gate import SCREEN, Gate
+from nightbook.checks.gate import BUDGET, SCREEN, Gate
 from nightbook.checks.metrics import Rule, as_check, check_metric, gated
 from nightbook.checks.stats import MIN_RUNS, Noise
 from nightbook.checks.wording import command
-from nightbook.store.baseline import RunsBaseline
+from nightbook.store.baseline import Baseline, RunsBaseline
 from nightbook.store.record import RunRecord
 from nightbook.store.summary import Check
 
@@ -15,9 +15,12 @@ TOLERANCE = 0.05  # with too few runs, or runs that do not differ
 PUBLISHED_TOLERANCE = 0.02
 
 
-def gates(record: RunRecord, baseline: RunsBaseline | None) -> int:
-    """How many checks draw on the recipe's false-alarm budget."""
-    return len(gated(record, "quality")) + bool(_gated_curve(record, baseline)) if baseline else 0
+def alpha(record: RunRecord, baseline: Baseline) -> float:
+    """Each gate's share of the recipe's false-alarm budget. Those of speed draw on it too."""
+    gates = len(gated(record, "speed")) if baseline.speed else 0
+    if baseline.quality:
+        gates += len(gated(record, "quality")) + bool(_gated_curve(record, baseline.quality))
+    return BUDGET / max(gates, 1)
 
 
 def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[RunRecord], alpha: float) -> list[Check]:
@@ -31,6 +34,21 @@ def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[Ru
         checks.append(_check_curve(curve, record, repeats, rule))
     nothing = f'Nothing gates. Add run.result(name=value, better="lower") to the notebook, then: {enable}'
     return checks or [Check(kind="quality", name="gates", outcome="skipped", message=nothing)]
+
+
+def band(name: str, window: int, record: RunRecord, baseline: Baseline) -> tuple[float, float] | None:
+    """Where the mean of one window of a curve is expected, if the baseline has it."""
+    if not baseline.quality or not (stored := baseline.quality.window_values(name, window)):
+        return None
+    if name != record.loss_name:  # it does not gate, and may be of any distribution
+        return min(stored), max(stored)
+    gate = _window_gate(stored, len(baseline.quality.windows[name]) - 1, alpha(record, baseline))
+    decision = gate.decide(gate.noise.centre)
+    return decision.low, decision.high
+
+
+def _window_gate(stored: list[float], windows: int, alpha: float) -> Gate:
+    return Gate(Noise.of(stored, "lower"), alpha / windows, TOLERANCE, screen=SCREEN / windows)
 
 
 def _gated_curve(record: RunRecord, baseline: RunsBaseline) -> str | None:
@@ -49,7 +67,7 @@ def _check_curve(name: str, record: RunRecord, repeats: Sequence[RunRecord], rul
         stored = rule.baseline.window_values(name, window)
         if mean is None or not stored:
             continue
-        gate = Gate(Noise.of(stored, "lower"), rule.alpha / len(means), rule.tolerance, screen=SCREEN / len(means))
+        gate = _window_gate(stored, len(means), rule.alpha)
         values = [value for repeat in again if (value := repeat[window]) is not None]
         subject = f"mean {name} over steps {edges[window]} to {edges[window + 1] - 1}"
         checks.append(as_check(rule, label, subject, mean, gate, gate.decide(mean, values, confirmable=record.confirm)))

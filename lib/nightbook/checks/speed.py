@@ -15,11 +15,6 @@ SLOW_PROBE = 1.10
 FOREIGN_SHARE = 0.05
 
 
-def gates(record: RunRecord, baseline: RunsBaseline | None) -> int:
-    """How many checks draw on the recipe's false-alarm budget."""
-    return len(gated(record, "speed")) if baseline else 0
-
-
 def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[RunRecord], alpha: float) -> list[Check]:
     enable = command("record", record, "--checks", "speed")
     if baseline is None:

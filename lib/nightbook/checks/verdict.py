@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 
 from nightbook.checks import changes, health, parity, quality, replay, speed
-from nightbook.checks.gate import BUDGET
 from nightbook.checks.wording import command
 from nightbook.store.baseline import Baseline
 from nightbook.store.record import KINDS, Kind, RunRecord
@@ -31,7 +30,7 @@ def judge(
         overrides=overrides,
         changes=list(dict.fromkeys(line for file in files for line in changes.environment_changes(record, file))),
         reproduce=command("run", record),
-        accept=command("record", record, "--reason", "..."),
+        accept=command("record", record) + ' --reason "..."',
         seconds=record.seconds,
     )
 
@@ -55,8 +54,7 @@ def _checks(record: RunRecord, baseline: Baseline, repeats: Sequence[RunRecord])
             sound.append(repeat)
     finished = record.status == "finished"
     finite = all(abs(metric.value) < float("inf") for metric in record.metrics.values())
-    gates = quality.gates(record, baseline.quality) + speed.gates(record, baseline.speed)
-    alpha = BUDGET / max(gates, 1)
+    alpha = quality.alpha(record, baseline)
     for kind in KINDS[1:]:
         if kind not in record.kinds:
             checks.append(_skipped(kind, f"Not asked for. To run it: {command('run', record, '--checks', kind)}"))

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nightbook.errors import DataError
 from nightbook.recipes import downloads
-from nightbook.recipes.datasets.cache import unpacked
-from nightbook.recipes.datasets.words import UNKNOWN, read_splits
+from nightbook.recipes.datasets.check import usable
+from nightbook.recipes.datasets.words import UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def load(data: str, vocabulary: int, tokens: int) -> Corpus:
     """`data` is a folder, `download`, or empty for `tokens` of embedded text with this `vocabulary`."""
     if not data:
         return markov(vocabulary, tokens)
-    splits = read_splits(downloads.ptb() if data == downloads.DOWNLOAD else unpacked(Path(data)))
+    splits = usable(downloads.ptb() if data == downloads.DOWNLOAD else Path(data), ("text",)).words
     index = {word: number for number, word in enumerate(sorted(set(splits["train"])))}
     if any(word not in index for split in splits.values() for word in split):
         index.setdefault(UNKNOWN, len(index))

@@ -16,7 +16,7 @@ from nightbook.recording.display import Display
 from nightbook.recording.load import LoadMeter
 from nightbook.store import baseline, files
 from nightbook.store.job import Job
-from nightbook.store.record import RECORD_FILE, Better, Expectation, Metric, RunRecord
+from nightbook.store.record import RECORD_FILE, Better, Curve, Expectation, Metric, RunRecord
 from nightbook.store.secrets import Redactor
 from nightbook.store.suite import Suite
 from nightbook.store.summary import RecipeVerdict
@@ -77,6 +77,11 @@ class Run:
         self._logged[1:] = [now]
         if now >= self._next_tick:
             self._tick(now)
+
+    def curves(self) -> dict[str, Curve]:
+        """All that has been logged so far. It waits for the GPU."""
+        self._curves.collect(wait=True)
+        return self.record.curves
 
     def result(
         self,
@@ -163,7 +168,7 @@ class Run:
         replay_only = set(self.record.kinds) <= {"health", "replay"}
         stored = self._baseline().replay
         # A trace that may be accepted later needs its noise measured. A gate for a pull request does not wait for that.
-        renew = self._supervised and not replay_only
+        renew = self._supervised and not replay_only and not self._job.recording
         self.record.replay, self.record.replay_problem = replay.capture(
             traced, stored.trace if stored else None, calibrate=self._job.calibrate, calibrate_if_changed=renew
         )
@@ -242,7 +247,7 @@ class Run:
             raise NightbookError(self.verdict.message)
 
     def _baseline(self) -> baseline.Baseline:
-        if self._job.calibrate:  # a run that is being recorded must not depend on the files that it replaces
+        if self._job.recording:
             return baseline.Baseline()
         return baseline.load(Suite(self._job.suite).baselines(self.record.recipe, self.record.profile), self.record)
 

@@ -4,7 +4,6 @@ import importlib.util
 import random
 import re
 import sys
-import uuid
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from nightbook.recording import device as devices
 from nightbook.recording.run import Run
 from nightbook.store.job import Job, current_job
 from nightbook.store.parameters import converted
-from nightbook.store.record import RunRecord
+from nightbook.store.record import RunRecord, new_id
 from nightbook.store.suite import QUICK, Suite
 
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
@@ -41,7 +40,7 @@ def start(name: str, *, precision: str | None = None, chance_loss: float | None 
     suite = Suite(given.suite) if given else Suite.holding(name)
     parameters = _parameters(suite, name, namespace)
     started = datetime.now(UTC)
-    run_id = f"{started:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
+    run_id = new_id(started)
     job = given or Job(
         suite=suite.root,
         recipe=name,

@@ -1,5 +1,6 @@
 """The run record, `run.json`: all that one job measured."""
 
+import uuid
 from datetime import datetime
 from typing import Any, Literal, get_args
 
@@ -60,6 +61,10 @@ class Environment(Model):
     system: str = ""
     driver: str = ""
     packages: dict[str, str] = {}
+
+
+def new_id(started: datetime) -> str:
+    return f"{started:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
 
 
 class RunRecord(Document):

@@ -7,7 +7,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import pooch
+import platformdirs
 
 from nightbook.errors import DataError
 
@@ -15,7 +15,7 @@ MAX_UNPACKED_BYTES = 20 * 2**30
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("NIGHTBOOK_CACHE") or pooch.os_cache("nightbook"))
+    return Path(os.environ.get("NIGHTBOOK_CACHE") or platformdirs.user_cache_dir("nightbook"))
 
 
 def key_of(*facts: object) -> str:

@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 
 from nightbook.errors import DataError
+from nightbook.recipes.datasets.index import Index, read_text
 
 END_OF_LINE = "<eos>"
 UNKNOWN = "<unk>"
-MAX_BYTES = 2**30
 _SPLITS = {"train": "train(ing)?", "valid": "val(id(ation)?)?|dev", "test": "test"}
 
 
-def find_splits(root: Path) -> dict[str, Path]:
+def _find_splits(root: Path) -> dict[str, Path]:
     """Files such as `ptb.train.txt`, `Valid.txt` or `wiki.test.tokens`. A split with no file is left out."""
     found: dict[str, Path] = {}
     for split, names in _SPLITS.items():
@@ -25,20 +25,22 @@ def find_splits(root: Path) -> dict[str, Path]:
     return found
 
 
-def read_words(path: Path) -> list[str]:
-    """The words of a file. A line ends in `<eos>`; blank lines are passed over."""
-    if path.stat().st_size > MAX_BYTES:
-        raise DataError(f"{path} is over the limit of 1 GiB. Use a part of it.")
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeError as error:
-        raise DataError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    return [word for line in lines if line.strip() for word in (*line.split(), END_OF_LINE)]
-
-
-def read_splits(root: Path) -> dict[str, list[str]]:
-    """The words of the train, valid and test files, in that order."""
-    paths = find_splits(root)
-    if missing := [split for split in _SPLITS if split not in paths]:
-        raise DataError(f"{root} has no {' or '.join(missing)} text. Add ptb.{missing[0]}.txt or {missing[0]}.txt.")
-    return {split: read_words(path) for split, path in paths.items()}
+def read_corpus(root: Path) -> tuple[Index, dict[str, list[str]]] | None:
+    """The index, which lists no samples, and each split's words. A line ends in `<eos>`; blank ones are left out."""
+    paths = _find_splits(root)
+    if not paths:
+        return None
+    index = Index(root, "text")
+    index.entries(root)
+    splits: dict[str, list[str]] = {}
+    for split in _SPLITS:
+        if split not in paths:
+            index.findings.refuse("missing", f"ptb.{split}.txt or {split}.txt")
+            splits[split] = []
+            continue
+        index.sources.append(str(paths[split]))
+        lines = read_text(paths[split]).split("\n")
+        splits[split] = [word for line in lines if line.strip() for word in (*line.split(), END_OF_LINE)]
+        if not splits[split]:
+            index.findings.refuse("empty", paths[split].name)
+    return index, splits

@@ -1,11 +1,15 @@
 """Setting up, timing and measuring a torch device."""
 
+import ctypes
+import os
+import platform
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 
 
 def problem_with(device: str) -> str:
@@ -20,10 +24,20 @@ def problem_with(device: str) -> str:
 
 def prepare(device: str, seed: int, precision: str | None) -> None:
     torch.manual_seed(seed)
+    if device == "cpu":
+        _keep_freed_memory()
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     if precision is not None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the system, and the page faults slow and blur every step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # mallopt's names for them
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
 
 
 def gpu_name() -> str:
@@ -52,11 +66,16 @@ def peak_bytes(function: Callable[[], object], device: str) -> int:
         before = torch.cuda.memory_allocated()
         function()
         return torch.cuda.max_memory_allocated() - before
-    with warnings.catch_warnings(action="ignore"), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as p:
+    events = sorted((event for event in profiled(function) if event.name() == "[memory]"), key=lambda e: e.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+def profiled(function: Callable[[], object]) -> list[Any]:
+    """The operator and CPU allocation events of one call."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it logs each start and stop, and the lack of a GPU
+    with warnings.catch_warnings(action="ignore"), profile(profile_memory=True, use_kineto=True) as profiler:
         function()
-    assert p.profiler is not None and p.profiler.kineto_results is not None
-    events = [event for event in p.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate((event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())), initial=0))
+    return list(profiler.kineto_results.events())
 
 
 class Download:

@@ -68,7 +68,7 @@ class Tracer:
     def attached(self) -> Iterator[None]:
         with ExitStack() as hooks:
             hooks.enter_context(register_module_forward_pre_hook(self._enter))
-            hooks.enter_context(register_module_forward_hook(self._leave, with_kwargs=True, always_call=True))
+            hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
             hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
             hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
             yield
@@ -103,7 +103,7 @@ class Tracer:
         if inputs := tensors_in(args):
             self._add(self._phase("input"), f"to {self._names.modules[module]}", inputs)
 
-    def _leave(self, module: nn.Module, args: Args, kwargs: Any = None, output: Any = None) -> None:
+    def _leave(self, module: nn.Module, args: Args, output: Any) -> None:
         self._stack.pop()
         if self._model is None:
             return

@@ -1,0 +1,43 @@
+"""The command line. Each verb imports its work only when it is called, so that help and `list` start quickly."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from nightbook.cli import accept, data, listing, options, record, run
+from nightbook.errors import NightbookError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command("run")(run.run)
+app.command("record")(record.record)
+app.command("accept")(accept.accept)
+app.command("list")(listing.list_recipes)
+app.command("data")(data.data)
+
+
+@app.callback()
+def _nightbook(context: typer.Context, suite: options.SuiteFolder = None) -> None:
+    """Regression tests for deep learning, as notebooks.
+
+    Exit codes: 0 passed, 1 failed, 2 wrong usage, 3 error, 4 no baseline.
+    """
+    context.obj = suite
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # these end a night as cleanly as Ctrl-C does
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, signal.default_int_handler)
+    try:
+        app(options.joined_parameters(sys.argv[1:] if arguments is None else arguments), prog_name="nightbook")
+    except NightbookError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)
+    except OSError as error:
+        print(f"Nightbook could not go on: {error}. Check the disk and the permissions.", file=sys.stderr)
+    except Exception:  # Python's own exit code for this is 1, which would read as a failed check
+        sys.excepthook(*sys.exc_info())
+    sys.exit(NightbookError.exit_code)

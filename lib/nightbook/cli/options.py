@@ -1,0 +1,72 @@
+"""The options that several verbs share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nightbook.errors import UsageError
+from nightbook.store.suite import Suite
+
+if TYPE_CHECKING:
+    from nightbook.workflows.plan import Request
+
+Recipes = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE]...", help="By default, all that have the profile.")]
+SuiteFolder = Annotated[Path | None, typer.Option("--suite", metavar="DIR", help="The folder with notebooks/.")]
+Profile = Annotated[str | None, typer.Option(metavar="NAME", help="A set of parameters. By default, quick.")]
+Device = Annotated[str | None, typer.Option(metavar="DEV", help="auto (the default), cpu, cuda or cuda:N.")]
+Parameters = Annotated[
+    list[str] | None, typer.Option("-p", "--parameter", metavar="NAME VALUE", help="Override a parameter.")
+]
+Checks = Annotated[str | None, typer.Option(metavar="KIND,...", help="Of replay, parity, quality, speed and health.")]
+Require = Annotated[str, typer.Option(metavar="KIND,...", help="Make it an error to skip these.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Where the runs go. By default, the suite's runs/.")]
+Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", min=0.001, help="Replaces each recipe's deadline.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why; it is kept in the baseline.")]
+
+
+def joined_parameters(arguments: Sequence[str]) -> list[str]:
+    """`-p NAME VALUE` as `--parameter=NAME=VALUE`, since typer has no repeated option of two values."""
+    joined, words = [], iter(arguments)
+    for word in words:
+        if word not in ("-p", "--parameter"):
+            joined.append(word)
+            continue
+        name, value = next(words, ""), next(words, None)
+        if value is None or not name.isidentifier():
+            raise UsageError("-p takes a name and a value, as in: -p lr 0.01")
+        joined.append(f"--parameter={name}={value}")
+    return joined
+
+
+def find_suite(context: typer.Context, folder: Path | None) -> Suite:
+    """`--suite` may stand before or after the verb."""
+    return Suite.find(folder or context.obj)
+
+
+def request(
+    suite: Suite,
+    recipes: list[str] | None,
+    profile: str | None,
+    device: str | None,
+    parameters: list[str] | None,
+    checks: str | None,
+    require: str,
+    out: Path | None,
+    timeout: float | None,
+) -> "Request":
+    from nightbook.store.record import KINDS
+    from nightbook.workflows.plan import Request, kinds_in
+
+    return Request(
+        suite=suite,
+        out=out or suite.root / "runs",
+        recipes=recipes or (),
+        profile=profile,
+        device=device,
+        parameters={name: value for name, _, value in (pair.partition("=") for pair in parameters or ())},
+        kinds=KINDS if checks is None else kinds_in(checks),
+        require=kinds_in(require),
+        timeout=timeout,
+    )

@@ -1,0 +1,115 @@
+"""Running a job on this machine, under one deadline. However it ends, it leaves a run record and no process."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+
+from nightbook.errors import NightbookError
+from nightbook.execute.processes import ERROR_FILE, MARK_VARIABLE, descendants, kill_marked
+from nightbook.store import files
+from nightbook.store.job import JOB_VARIABLE, PROGRESS_FILE, Job
+from nightbook.store.record import RECORD_FILE, RunRecord, new_id
+from nightbook.store.secrets import Redactor
+
+LOG_FILE = "kernel.log"
+INTERRUPTED = "The run was interrupted."
+
+_POLL = 0.5
+_LONGEST_ERROR = 20_000
+
+
+def run(job: Job, progress: Callable[[str], None] = lambda line: None) -> RunRecord:
+    """Run `job` in its folder. An interrupt ends it too, and gives a record whose error is `INTERRUPTED`."""
+    job.folder.mkdir(parents=True, exist_ok=True)
+    started = datetime.now(UTC)
+    with (job.folder / LOG_FILE).open("wb") as log:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "nightbook.execute.kernel"],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=_environment(job),
+            start_new_session=True,
+        )
+    seen: set[psutil.Process] = set()
+    with child:
+        try:
+            error = _watch(child, job, seen, progress)
+        except KeyboardInterrupt:
+            error = INTERRUPTED
+        finally:
+            seen.update(descendants(child.pid))
+            child.kill()
+            kill_marked(job, seen)
+    return _final_record(job, started, error)
+
+
+def _environment(job: Job) -> dict[str, str]:
+    python_path = os.environ.get("PYTHONPATH", "")
+    return {
+        **os.environ,
+        JOB_VARIABLE: job.model_dump_json(),
+        MARK_VARIABLE: str(job.folder),
+        # Under cron, nothing else finds python or torchrun.
+        "PATH": os.pathsep.join([str(Path(job.python).parent), os.environ.get("PATH", os.defpath)]),
+        # The kernel runs in notebooks/, where a relative entry would mean another folder.
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, python_path.split(os.pathsep)))),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONFAULTHANDLER": "1",
+        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+    }
+
+
+def _watch(child: subprocess.Popen[bytes], job: Job, seen: set[psutil.Process], progress: Callable[[str], None]) -> str:
+    """Wait for the child, noting its descendants, and return what went wrong."""
+    deadline = time.monotonic() + job.deadline
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_POLL)
+            break
+        if time.monotonic() > deadline:
+            return f"It timed out after {job.deadline:g} s. If it needs longer, raise its deadline or give --timeout."
+        seen.update(descendants(child.pid))
+        with suppress(OSError):
+            progress((job.folder / PROGRESS_FILE).read_text())
+    if child.returncode == 0:
+        return (job.folder / ERROR_FILE).read_text()
+    last_lines = (job.folder / LOG_FILE).read_text(errors="replace").strip().splitlines()[-1:]
+    return f"Papermill ended with status {child.returncode}: {''.join(last_lines)} See {LOG_FILE}."
+
+
+def _final_record(job: Job, started: datetime, error: str) -> RunRecord:
+    """What the notebook recorded, with how it ended. The executed notebook is never asked: it can look fine."""
+    hide, path = Redactor(os.environ, job.parameters), job.folder / RECORD_FILE
+    record = RunRecord(
+        id=new_id(started),
+        recipe=job.recipe,
+        profile=job.profile,
+        seed=job.seed,
+        started=started,
+        parameters=hide(job.parameters),
+        kinds=job.kinds,
+    )
+    try:
+        record = files.read(path, RunRecord) if path.exists() else record
+    except NightbookError as unreadable:
+        error = error or str(unreadable)
+    if record.status == "running" and not error:
+        missing = "run.finish()" if path.exists() else "nightbook.start"
+        error = f"The notebook ended before {missing}. Look for a sys.exit, or add that call."
+    if error and (record.status != "stopped" or error == INTERRUPTED):
+        record.status, record.error = "crashed", hide(error)[:_LONGEST_ERROR]
+    record.seconds = round((datetime.now(UTC) - started).total_seconds(), 1)
+    for name in (ERROR_FILE, PROGRESS_FILE):
+        (job.folder / name).unlink(missing_ok=True)
+    log = job.folder / LOG_FILE
+    files.write_text(log, hide(log.read_text(errors="replace")))
+    files.write(path, record)
+    return record

@@ -1,0 +1,152 @@
+"""Batches for the classifiers: the embedded digits, or a user's images."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import InterpolationMode, v2
+
+from nightbook.recipes import downloads
+from nightbook.recipes.datasets.check import usable
+from nightbook.recipes.datasets.imagefile import read_rgb
+from nightbook.recipes.datasets.index import Sample
+
+Batch = tuple[Tensor, Tensor]
+
+_THUMBNAIL = 64  # images this small are used whole; larger ones are cropped
+_CROP_SHARE = 224 / 256
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What a model expects of its input. The defaults are ImageNet's."""
+
+    size: int
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    interpolation: str = "bilinear"
+
+    def on(self, device: str) -> Callable[[Tensor], Tensor]:
+        """A function from a uint8 batch on `device` to the model's input."""
+        mean, std = (torch.tensor(values, device=device).view(3, 1, 1) for values in (self.mean, self.std))
+
+        def prepare(pixels: Tensor) -> Tensor:
+            images = pixels.float() / 255
+            if images.shape[-1] != self.size:
+                images = functional.interpolate(images, (self.size, self.size), mode="bilinear")
+            return (images - mean) / std
+
+        return prepare
+
+
+class Split(Protocol):
+    def __len__(self) -> int: ...
+
+    def pixels(self, batch_size: int, preparation: Preparation, device: str, training: bool) -> Iterator[Batch]:
+        """One pass, as uint8 on `device`. For training it is shuffled, and every batch is full."""
+
+
+@dataclass(frozen=True)
+class Images:
+    train: Split
+    test: Split
+    classes: int
+    fingerprint: str
+    numbered: bool = False  # its labels were given as numbers, and so may be those of a pretrained model
+
+    def batches(self, batch_size: int, preparation: Preparation, device: str, *, training: bool) -> Iterator[Batch]:
+        split, prepare = self.train if training else self.test, preparation.on(device)
+        for pixels, labels in split.pixels(min(batch_size, len(split)), preparation, device, training):
+            yield prepare(pixels), labels
+
+
+def load(data: str, skip_refused: bool = False, classes: int = 0) -> Images:
+    """`data` is a path, `download` for CIFAR-10, or empty for the digits."""
+    if not data:
+        return digits()
+    path = downloads.cifar10() if data == downloads.DOWNLOAD else Path(data)
+    checked = usable(path, ("folders", "list", "cifar10"), skip_refused, classes or None)
+    train, test = (
+        (InMemory(*checked.arrays["train"]), InMemory(*checked.arrays["test"]))
+        if checked.arrays
+        else map(Files, checked.train_and_test())
+    )
+    return Images(train, test, len(checked.classes), checked.report.fingerprint, checked.report.layout == "list")
+
+
+def digit_arrays() -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Scikit-learn's 1,797 handwritten digits of 8 by 8 pixels, and their labels."""
+    from sklearn.datasets import load_digits
+
+    source = load_digits()
+    return source.images.astype(np.uint8) * 15, source.target.astype(np.int64)
+
+
+def digits() -> Images:
+    """Every fifth digit is for testing."""
+    gray, labels = digit_arrays()
+    pixels, test = gray[:, None].repeat(3, axis=1), np.arange(len(labels)) % 5 == 0
+    fingerprint = hashlib.sha256(gray.tobytes()).hexdigest()[:12]
+    return Images(InMemory(pixels[~test], labels[~test]), InMemory(pixels[test], labels[test]), 10, fingerprint)
+
+
+class InMemory:
+    def __init__(self, pixels: NDArray[np.uint8], labels: NDArray[np.int64]) -> None:
+        self._pixels, self._labels = torch.from_numpy(pixels), torch.from_numpy(labels)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def pixels(self, batch_size: int, preparation: Preparation, device: str, training: bool) -> Iterator[Batch]:
+        pixels, labels = self._pixels, self._labels = self._pixels.to(device), self._labels.to(device)
+        order = torch.randperm(len(self))[: len(self) // batch_size * batch_size] if training else torch.arange(len(self))
+        for chosen in order.to(device).split(batch_size):
+            yield pixels[chosen], labels[chosen]
+
+
+@dataclass(frozen=True)
+class Files:
+    samples: list[Sample]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def pixels(self, batch_size: int, preparation: Preparation, device: str, training: bool) -> Iterator[Batch]:
+        size, mode = preparation.size, InterpolationMode(preparation.interpolation)
+        if size <= _THUMBNAIL:
+            steps = [v2.Resize((size, size), mode)]
+        elif training:
+            steps = [v2.RandomResizedCrop(size, interpolation=mode), v2.RandomHorizontalFlip()]
+        else:
+            steps = [v2.Resize(round(size / _CROP_SHARE), mode), v2.CenterCrop(size)]
+        decoded = _Decoded(self.samples, v2.Compose([*steps, v2.PILToTensor()]))
+        for pixels, labels in loader(decoded, batch_size, device, training):
+            yield pixels.to(device, non_blocking=True), labels.to(device, non_blocking=True)
+
+
+@dataclass
+class _Decoded(Dataset[tuple[Tensor, int]]):
+    samples: list[Sample]
+    transform: Callable[[Any], Tensor]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.transform(read_rgb(self.samples[index].path)), self.samples[index].label
+
+
+def loader(dataset: Dataset[Any], batch_size: int, device: str, training: bool) -> DataLoader[Any]:
+    """A GPU is fed by workers. On a CPU they would only take cores from the model."""
+    gpu = device != "cpu"
+    workers = min(os.cpu_count() or 1, 16) if gpu else 0
+    return DataLoader(dataset, batch_size, shuffle=training, drop_last=training, num_workers=workers, pin_memory=gpu)

@@ -1,0 +1,157 @@
+"""Images with boxes, for the detector: digits on canvases, or a VOC or COCO set."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import Dataset
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from nightbook.recipes import boxes
+from nightbook.recipes.average_precision import Truth
+from nightbook.recipes.datasets.check import usable
+from nightbook.recipes.datasets.imagefile import read_rgb
+from nightbook.recipes.datasets.index import Box, Sample
+from nightbook.recipes.images import digit_arrays, loader
+
+_CANVAS = 96
+_DIGITS = (0, 1, 4)
+
+
+class Scene(NamedTuple):
+    pixels: Callable[[], Tensor]  # uint8, channels first
+    boxes: Sequence[Box]
+    frame: tuple[int, int]  # width and height
+
+
+@dataclass(frozen=True)
+class Scenes:
+    train: list[Scene]
+    test: list[Scene]
+    classes: list[str]
+    fingerprint: str
+
+
+def load(data: str, skip_refused: bool = False) -> Scenes:
+    """`data` is a path, or empty for the embedded canvases."""
+    if not data:
+        return canvases()
+    checked = usable(Path(data), ("voc", "coco"), skip_refused)
+    train, test = ([_scene(sample) for sample in split] for split in checked.train_and_test())
+    return Scenes(train, test, checked.classes, checked.report.fingerprint)
+
+
+def _scene(sample: Sample) -> Scene:
+    assert sample.boxes is not None and sample.frame is not None
+    return Scene(partial(_read, sample), sample.boxes, sample.frame)
+
+
+def _read(sample: Sample) -> Tensor:
+    return v2.functional.pil_to_tensor(read_rgb(sample.path, sample.upright))
+
+
+def canvases(train: int = 800, test: int = 100) -> Scenes:
+    """One to three digits on noise. Only integers go into them, so they are the same everywhere."""
+    glyphs, labels = digit_arrays()
+    chosen, state, digest = np.flatnonzero(np.isin(labels, _DIGITS)), np.random.RandomState(0), hashlib.sha256()
+
+    def scene(pool: Any) -> Scene:
+        canvas, found = state.randint(0, 48, (3, _CANVAS, _CANVAS)).astype(np.uint8), []
+        for quarter in state.permutation(4)[: state.randint(1, 4)]:
+            digit, side = state.choice(pool), state.randint(24, _CANVAS // 2 + 1)
+            top, left = np.array(divmod(quarter, 2)) * _CANVAS // 2 + state.randint(0, _CANVAS // 2 - side + 1, 2)
+            rows = np.arange(side) * 8 // side
+            patch = canvas[:, top : top + side, left : left + side]
+            np.maximum(patch, glyphs[digit][np.ix_(rows, rows)], out=patch)
+            found.append(Box(_DIGITS.index(labels[digit]), (int(left), int(top), int(left + side), int(top + side))))
+        digest.update(canvas.tobytes())
+        return Scene(partial(torch.from_numpy, canvas), found, (_CANVAS, _CANVAS))
+
+    splits = [scene(chosen[chosen % 5 != 0]) for _ in range(train)], [scene(chosen[chosen % 5 == 0]) for _ in range(test)]
+    return Scenes(*splits, [str(digit) for digit in _DIGITS], digest.hexdigest()[:12])
+
+
+def training_batches(
+    scenes: list[Scene], size: int, batch_size: int, augment: float, device: str
+) -> Iterator[list[Tensor]]:
+    """Images, offsets and classes, without end. `augment` is the share of the images that are augmented."""
+    enough = scenes * -(-batch_size // len(scenes))
+    batches = loader(_Training(enough, size, augment), batch_size, device, training=True)
+    while True:
+        for batch in batches:
+            yield [part.to(device, non_blocking=True) for part in batch]
+
+
+def test_batches(scenes: list[Scene], size: int, batch_size: int, device: str) -> Iterator[Tensor]:
+    for images in loader(_Images(scenes, size), batch_size, device, training=False):
+        yield images.to(device, non_blocking=True)
+
+
+def truth_of(scene: Scene) -> Truth:
+    """A scene's boxes as shares of its image."""
+    corners = torch.tensor([box.corners for box in scene.boxes], dtype=torch.float32).view(-1, 4)
+    return Truth(
+        corners / torch.tensor(scene.frame * 2),
+        torch.tensor([box.label for box in scene.boxes], dtype=torch.int64),
+        torch.tensor([box.difficult for box in scene.boxes], dtype=torch.bool),
+        torch.tensor([box.crowd for box in scene.boxes], dtype=torch.bool),
+    )
+
+
+def _normalised(image: Tensor, size: int) -> Tensor:
+    """From 0 to 1 at any size, to the network's input."""
+    if image.shape[1:] != (size, size):
+        image = functional.interpolate(image[None], (size, size), mode="bilinear")[0]
+    return (image * 255 - 127.5) * 0.007843
+
+
+class _Images(Dataset[Any]):
+    def __init__(self, scenes: list[Scene], size: int) -> None:
+        self.scenes, self.size = scenes, size
+
+    def __len__(self) -> int:
+        return len(self.scenes)
+
+    def __getitem__(self, index: int) -> Any:
+        return _normalised(self.scenes[index].pixels() / 255, self.size)
+
+
+class _Training(_Images):
+    """Boxes are matched to priors here, so that a batch has fixed shapes and the loss needs no sync."""
+
+    def __init__(self, scenes: list[Scene], size: int, augment: float) -> None:
+        super().__init__(scenes, size)
+        self.augment, self.priors = augment, boxes.priors(size)
+        self.transform = v2.Compose(
+            [v2.RandomZoomOut(0.5, (1, 4)), v2.RandomIoUCrop(), v2.RandomHorizontalFlip()]
+        )
+        self.jitter = v2.RandomApply([v2.ColorJitter(0.125, 0.5, 0.5, 0.05)])
+
+    def __getitem__(self, index: int) -> Any:
+        scene = self.scenes[index]
+        truth, image = truth_of(scene), scene.pixels() / 255
+        corners, labels = truth.boxes[~truth.crowd], truth.labels[~truth.crowd]
+        if torch.rand(()) < self.augment:
+            image, corners, labels = self._augmented(image, corners, labels)
+        return _normalised(image, self.size), *boxes.encode(corners, labels, self.priors)
+
+    def _augmented(self, image: Tensor, corners: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if len(labels):  # an IoU crop needs a box to aim at
+            placed = tv_tensors.BoundingBoxes(corners * _extent(image), format="XYXY", canvas_size=image.shape[1:])
+            image, placed = self.transform(tv_tensors.Image(image), placed)
+            image, corners = image.as_subclass(Tensor), placed.as_subclass(Tensor) / _extent(image)
+        kept = (corners[:, 2:] - corners[:, :2]).amin(1) > 1 / self.size
+        resized = functional.interpolate(image[None], (self.size, self.size), mode="bilinear")[0]
+        return self.jitter(resized), corners[kept], labels[kept]
+
+
+def _extent(image: Tensor) -> Tensor:
+    return torch.tensor([image.shape[2], image.shape[1]] * 2)

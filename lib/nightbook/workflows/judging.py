@@ -1,0 +1,92 @@
+"""One recipe's part of a night: run it, confirm what is in doubt, and write its pages."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from itertools import count, islice
+from typing import Protocol
+
+from nightbook.checks.gate import REPEATS
+from nightbook.checks.verdict import judge, wants_repeats
+from nightbook.checks.wording import command
+from nightbook.errors import NightbookError
+from nightbook.execute import local
+from nightbook.report import recipe_page
+from nightbook.store import baseline
+from nightbook.store.baseline import Baseline
+from nightbook.store.job import Job
+from nightbook.store.record import KINDS, Kind, RunRecord
+from nightbook.store.secrets import Redactor
+from nightbook.store.suite import Suite
+from nightbook.store.summary import RecipeVerdict
+from nightbook.workflows import plan
+
+
+class Watcher(Protocol):
+    """Whoever follows the work."""
+
+    def working(self, label: str) -> AbstractContextManager[Callable[[str], None]]:
+        """Entered for each job. It gives the function that takes the job's progress."""
+
+    def judged(self, verdict: RecipeVerdict) -> None: ...
+
+    def note(self, text: str) -> None: ...
+
+
+def execute(job: Job, label: str, watcher: Watcher) -> RunRecord:
+    with watcher.working(label) as progress:
+        return local.run(job, progress)
+
+
+def run_and_judge(job: Job, request: plan.Request, watcher: Watcher) -> tuple[RecipeVerdict, bool]:
+    """The verdict, and whether the user interrupted."""
+    record = execute(job, job.recipe, watcher)
+    repeats: list[RunRecord] = []
+    try:
+        stored = baseline.load(Suite(job.suite).baselines(job.recipe, job.profile), record)
+    except NightbookError as error:
+        stored, verdict = Baseline(), unjudged(job.recipe, job.profile, str(error))
+    else:
+        verdict = judge(record, stored, require=request.require)
+        if record.confirm and wants_repeats(verdict):
+            repeats = _repeat(job, verdict, stored, watcher)
+            verdict = judge(record, stored, repeats, request.require)
+    verdict.seconds = record.seconds + sum(repeat.seconds for repeat in repeats)
+    _add_commands(verdict, record, request)
+    recipe_page.write(job.folder, verdict, record, stored, Redactor(os.environ, job.parameters))
+    return verdict, any(run.error == local.INTERRUPTED for run in (record, *repeats))
+
+
+def unjudged(recipe: str, profile: str, why: str) -> RecipeVerdict:
+    return RecipeVerdict(name=recipe, profile=profile, verdict="error", message=why)
+
+
+def _repeat(job: Job, verdict: RecipeVerdict, stored: Baseline, watcher: Watcher) -> list[RunRecord]:
+    """Run seeds that neither the baseline nor this job has used."""
+    doubts = [check for check in verdict.checks if check.repeat]
+    watcher.note(f"{job.recipe}: repeating with {REPEATS} fresh seeds to settle {', '.join(c.name for c in doubts)}")
+    used = {run.seed for file in (stored.quality, stored.speed) if file for run in file.runs}
+    # Speed depends on all that a process has done, so its repeats do the same.
+    kinds: Collection[Kind] = job.kinds if any(check.kind == "speed" for check in doubts) else ["health", "quality"]
+    repeats = []
+    for seed in islice((seed for seed in count(job.seed + 101) if seed not in used), REPEATS):
+        again = plan.reseeded(job, seed, job.folder / "confirm" / f"seed-{seed}").model_copy(update={"kinds": kinds})
+        repeats.append(execute(again, f"{job.recipe}, seed {seed}", watcher))
+        recipe_page.redact_notebook(again.folder, Redactor(os.environ, job.parameters))
+        if repeats[-1].status != "finished":
+            break
+    return repeats
+
+
+def _add_commands(verdict: RecipeVerdict, record: RunRecord, request: plan.Request) -> None:
+    """The commands to run it again and to accept it, with the options that it was run with."""
+    typed = Redactor(os.environ, request.parameters)(request.parameters)
+    options = [word for name, value in typed.items() if name in record.parameters for word in ("-p", name, value)]
+    options += ["--device", request.device] if request.device else []
+    options += _checks_option(request.kinds)
+    verdict.reproduce = command("run", record, *options)
+    verdict.accept = command("record", record, *options) + ' --reason "..."'
+
+
+def _checks_option(kinds: Sequence[Kind]) -> list[str]:
+    return [] if set(kinds) == set(KINDS) else ["--checks", ",".join(kinds)]

@@ -1,0 +1,184 @@
+"""Turning healthy runs into baseline files."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock
+
+from nightbook.checks import changes, curves
+from nightbook.checks.stats import MIN_RUNS
+from nightbook.checks.traces import pairs
+from nightbook.checks.verdict import judge
+from nightbook.checks.wording import command
+from nightbook.errors import NightbookError, RunFailed, UsageError
+from nightbook.store import baseline, files
+from nightbook.store.baseline import Baseline, Provenance, ReplayBaseline, RunsBaseline, StoredRun
+from nightbook.store.record import Kind, RunRecord
+from nightbook.store.suite import Suite
+
+
+@dataclass
+class Change:
+    """The files that one recipe's runs would store, and what the user should know."""
+
+    folder: Path
+    documents: dict[Path, Provenance] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    refusal: str = ""  # why a kind that was asked for cannot be stored
+
+    def apply(self) -> list[str]:
+        """Write the files, and say what was done."""
+        for path, document in self.documents.items():
+            files.write(path, document)
+        return [*(f"Stored {path}{_size(document)}" for path, document in self.documents.items()), *self.notes]
+
+
+def lock(suite: Suite) -> FileLock:
+    """Held from reading the baselines to writing them."""
+    (suite.root / "baselines").mkdir(exist_ok=True)
+    return FileLock(suite.root / "baselines" / ".lock")
+
+
+def require_healthy(record: RunRecord) -> None:
+    verdict = judge(record, Baseline())
+    if verdict.verdict in ("failed", "error"):
+        error = RunFailed if verdict.verdict == "failed" else NightbookError
+        raise error(f"{record.recipe}, seed {record.seed}, is not healthy, and cannot be a baseline. {verdict.message}")
+
+
+def prepare(suite: Suite, records: Sequence[RunRecord], kinds: Collection[Kind], reason: str, add: bool) -> Change:
+    """What storing `records`, which are of one recipe and profile, would change."""
+    for record in records:
+        require_healthy(record)
+    last = records[-1]
+    provenance: dict[str, Any] = {
+        "recorded": datetime.now(UTC).replace(microsecond=0),
+        "reason": reason,
+        "parameters": {name: value for name, value in last.parameters.items() if name != "seed"},
+        "environment": last.environment.model_copy(update={"executable": ""}),  # a path means nothing elsewhere
+        "data": last.data,
+    }
+    for record in records:
+        _require_alike(record, Provenance(**provenance), "the other runs")
+    change = Change(suite.baselines(last.recipe, last.profile))
+    if "replay" in kinds:
+        _add_replay(change, records, provenance)
+    kind: Literal["quality", "speed"]
+    for kind in ("quality", "speed"):
+        by_path: dict[Path, list[RunRecord]] = {}
+        for record in records:
+            if kind in kinds and kind in record.kinds and record.trained:
+                by_path.setdefault(baseline.path_of(change.folder, kind, record), []).append(record)
+        for path, alike in by_path.items():
+            _add_runs(change, path, kind, alike, provenance, add)
+    change.notes += _stale(change, last, add)
+    return change
+
+
+def _require_alike(record: RunRecord, stored: Provenance, what: str) -> None:
+    if differences := changes.overrides(record, stored):
+        raise UsageError(
+            f"Run {record.id} of {record.recipe} differs from {what} ({'; '.join(differences)}). "
+            "A baseline holds runs of one set of parameters: leave it out, or replace the baseline."
+        )
+
+
+def _add_replay(change: Change, records: Sequence[RunRecord], provenance: dict[str, Any]) -> None:
+    path = baseline.path_of(change.folder, "replay", records[0])
+    trace = next((r.replay for r in reversed(records) if r.replay and r.replay.calibrated), None)
+    if trace:
+        for record in records:
+            if record.replay and (moved := next((p for p in pairs(trace, record.replay) if p.differs), None)):
+                change.refusal = (
+                    f"The trace of {record.recipe} is not the same in all runs: seed {record.seed} differs at step "
+                    f"{moved.step}, {moved.phase} of {moved.name}. Make the function build its own model and batches."
+                )
+                return
+        change.documents[path] = ReplayBaseline(trace=trace, **provenance)
+    elif problem := next((record.replay_problem for record in records if record.replay_problem), ""):
+        change.refusal = f"No trace of {records[0].recipe} was stored. {problem}"
+    elif (found := records[-1].replay) and not (
+        path.exists() and not any(pair.differs for pair in pairs(files.read(path, ReplayBaseline).trace, found))
+    ):
+        enable = command("record", records[-1], "--checks", "replay")
+        change.refusal = f"The noise of this run's trace was not measured, so it was not stored. To store it: {enable}"
+
+
+def _add_runs(
+    change: Change, path: Path, kind: str, records: Sequence[RunRecord], provenance: dict[str, Any], add: bool
+) -> None:
+    before = files.read(path, RunsBaseline) if add and path.exists() else None
+    if before and before.published:
+        raise UsageError(f"{path} holds published figures, which runs cannot join. Replace it: leave out --add.")
+    windows = dict(before.windows) if before else {}
+    if kind == "quality" and not before:
+        shared = [name for name in records[0].curves if all(name in record.curves for record in records)]
+        windows = {name: curves.window_edges([record.curves[name] for record in records]) for name in shared}
+    runs = list(before.runs) if before else []
+    for record in records:
+        if before:
+            _require_alike(record, before, path.name)
+        runs.append(_stored(record, kind, windows))
+    # Runs of one seed are one sample of quality, but each is a sample of speed.
+    runs = list({run.seed if kind == "quality" else run.id: run for run in runs}.values())
+    if not any(run.metrics or run.curves for run in runs):
+        return
+    change.documents[path] = RunsBaseline(windows=windows, runs=runs, **provenance)
+    if len(runs) < MIN_RUNS:
+        change.notes.append(f"With under {MIN_RUNS} runs, {path.name} is uncalibrated. Add runs with: accept --add")
+
+
+def _stored(record: RunRecord, kind: str, windows: dict[str, list[int]]) -> StoredRun:
+    def short(value: float) -> float:
+        return float(f"{value:.9g}")
+
+    means = {name: curves.window_means(record.curves[name], windows[name]) for name in windows if name in record.curves}
+    return StoredRun(
+        id=record.id,
+        seed=record.seed,
+        day=record.started.date(),
+        load=record.load if kind == "speed" else None,
+        metrics={name: short(metric.value) for name, metric in record.metrics.items() if metric.kind == kind},
+        curves={name: [mean if mean is None else short(mean) for mean in found] for name, found in means.items()},
+    )
+
+
+def _stale(change: Change, record: RunRecord, add: bool) -> list[str]:
+    """The recipe's other baseline files that no longer describe it, or may not."""
+    if add or not change.documents:
+        return []
+    moved = any(_moved(path, document, record) for path, document in change.documents.items())
+    notes = []
+    for path in sorted(set(change.folder.parent.glob("*/*.json")) - change.documents.keys()):
+        try:
+            stored = files.read(path, Provenance)
+        except NightbookError as error:
+            notes.append(str(error))
+            continue
+        differences = changes.overrides(record, stored) if path.parent == change.folder else []
+        if differences:
+            notes.append(f"Stale: {path} has other parameters ({'; '.join(differences)}). Record it again.")
+        elif moved and stored.environment.python:  # published figures do not go stale
+            notes.append(f"Stale: {path} was recorded before this change in the results. Record it again.")
+    return notes
+
+
+def _moved(path: Path, new: Provenance, record: RunRecord) -> bool:
+    """Whether the file that is being replaced describes another computation."""
+    try:
+        if isinstance(new, ReplayBaseline):
+            return any(pair.differs for pair in pairs(files.read(path, ReplayBaseline).trace, new.trace))
+        old = Baseline(quality=files.read(path, RunsBaseline) if path.name.startswith("quality") else None)
+    except NightbookError:  # there was none, or it is damaged
+        return False
+    return any(check.outcome in ("fail", "improved") for check in judge(record, old).checks)
+
+
+def _size(document: Provenance) -> str:
+    if isinstance(document, ReplayBaseline):
+        return f" ({document.trace.size:,} tensors, {document.trace.unchecked} too noisy to check)"
+    assert isinstance(document, RunsBaseline)
+    return f" ({len(document.runs)} run{'s' * (len(document.runs) != 1)})"
