@@ -84,4 +84,6 @@ def _is_guessing(values: NDArray[np.float64], span: int, chance: float | None) -
     if chance:
         return level >= 0.98 * chance
     guesses = [math.log(classes) for classes in _COMMON_CLASS_COUNTS]
-    return bool(np.ptp(values) == 0 < level or level > guesses[-1] or any(-0.02 < level / g - 1 < 0.05 for g in guesses))
+    return bool(
+        np.ptp(values) == 0 < level or level > guesses[-1] or any(-0.02 < level / g - 1 < 0.05 for g in guesses)
+    )

@@ -51,7 +51,9 @@ def as_check(rule: Rule, name: str, subject: str, value: float, gate: Gate, deci
         if rule.baseline.published:
             why = "the baseline is published figures"
         else:
-            why = f"the baseline has under {MIN_RUNS} runs" if noise.runs < MIN_RUNS else "the stored runs do not differ"
+            why = (
+                f"the baseline has under {MIN_RUNS} runs" if noise.runs < MIN_RUNS else "the stored runs do not differ"
+            )
         message += f" Uncalibrated: {why}, so the tolerance is a stated {percent(gate.tolerance)}."
     return Check(
         kind=rule.kind,

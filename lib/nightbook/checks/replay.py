@@ -59,7 +59,9 @@ def check(record: RunRecord, baseline: ReplayBaseline | None) -> list[Check]:
     if baseline.trace.unchecked:
         message += f" Another {baseline.trace.unchecked} are too noisy to check."
     if renamed := next((pair for pair in compared if pair.renamed_to), None):
-        message += f" Layers were only renamed ({renamed.name} is now {renamed.renamed_to}). To store the names: {enable}"
+        message += (
+            f" Layers were only renamed ({renamed.name} is now {renamed.renamed_to}). To store the names: {enable}"
+        )
     elif loose := next((pair for pair in compared if not (pair.stored and pair.found)), None):
         message += f" Only one trace has {loose.name}, which changes no result. To store the new one: {enable}"
     sights = [tolerance / norm for norm, _, tolerance in checked if norm and tolerance]

@@ -12,7 +12,9 @@ from nightbook.store.suite import Suite
 if TYPE_CHECKING:
     from nightbook.workflows.plan import Request
 
-Recipes = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE]...", help="By default, all that have the profile.")]
+Recipes = Annotated[
+    list[str] | None, typer.Argument(metavar="[RECIPE]...", help="By default, all that have the profile.")
+]
 SuiteFolder = Annotated[Path | None, typer.Option("--suite", metavar="DIR", help="The folder with notebooks/.")]
 Profile = Annotated[str | None, typer.Option(metavar="NAME", help="A set of parameters. By default, quick.")]
 Device = Annotated[str | None, typer.Option(metavar="DEV", help="auto (the default), cpu, cuda or cuda:N.")]

@@ -30,7 +30,10 @@ def outcomes(found: Detections, truth: Truth) -> list[bool | None]:
         return [False] * len(found.boxes)
     alike = found.labels[:, None] == truth.labels
     best, nearest = (ops.box_iou(found.boxes, truth.boxes).nan_to_num() * (alike & ~truth.crowd)).max(1)
-    low, high = found.boxes[:, None, :2].maximum(truth.boxes[:, :2]), found.boxes[:, None, 2:].minimum(truth.boxes[:, 2:])
+    low, high = (
+        found.boxes[:, None, :2].maximum(truth.boxes[:, :2]),
+        found.boxes[:, None, 2:].minimum(truth.boxes[:, 2:]),
+    )
     inside = (high - low).clamp_min(0).prod(2) / ops.box_area(found.boxes)[:, None]
     in_crowd = ((inside >= MATCH_IOU) & alike & truth.crowd).any(1).tolist()
     taken, difficult = set(), truth.difficult.tolist()

@@ -35,6 +35,6 @@ def fetch(name: str, base_url: str, checksums: dict[str, str]) -> Path:
             pooch.retrieve(base_url + file, checksum, fname=file, path=folder)
         except (OSError, ValueError) as error:
             raise DataError(
-                f"Cannot download {base_url}{file}: {error}. Put the file in {folder}, or give a copy with -p data PATH."
+                f"Cannot download {base_url}{file}: {error}. Put it in {folder}, or give a copy with -p data PATH."
             ) from error
     return folder

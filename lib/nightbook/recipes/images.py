@@ -108,7 +108,9 @@ class InMemory:
 
     def pixels(self, batch_size: int, preparation: Preparation, device: str, training: bool) -> Iterator[Batch]:
         pixels, labels = self._pixels, self._labels = self._pixels.to(device), self._labels.to(device)
-        order = torch.randperm(len(self))[: len(self) // batch_size * batch_size] if training else torch.arange(len(self))
+        order = (
+            torch.randperm(len(self))[: len(self) // batch_size * batch_size] if training else torch.arange(len(self))
+        )
         for chosen in order.to(device).split(batch_size):
             yield pixels[chosen], labels[chosen]
 

@@ -95,4 +95,6 @@ def vgg16(size: int, classes: int) -> nn.Module:
     """VGG-16 with batch norm. Its dense layers are 4,096 wide for ImageNet, and 512 for 32 px."""
     hidden = 4096 if size > 32 else 512
     dense = [nn.Linear(512 * (size // 32) ** 2, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()]
-    return nn.Sequential(vgg.make_layers(vgg.cfgs["D"], batch_norm=True), nn.Flatten(), *dense, nn.Linear(hidden, classes))
+    return nn.Sequential(
+        vgg.make_layers(vgg.cfgs["D"], batch_norm=True), nn.Flatten(), *dense, nn.Linear(hidden, classes)
+    )

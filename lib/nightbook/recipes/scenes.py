@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import Dataset
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from nightbook.recipes import boxes
+from nightbook.recipes.augmentation import augmented
 from nightbook.recipes.average_precision import Truth
 from nightbook.recipes.datasets.check import usable
 from nightbook.recipes.datasets.imagefile import read_rgb
@@ -66,7 +66,7 @@ def canvases(train: int = 800, test: int = 100) -> Scenes:
     def scene(pool: Any) -> Scene:
         canvas, found = state.randint(0, 48, (3, _CANVAS, _CANVAS)).astype(np.uint8), []
         for quarter in state.permutation(4)[: state.randint(1, 4)]:
-            digit, side = state.choice(pool), state.randint(24, _CANVAS // 2 + 1)
+            digit, side = state.choice(pool), state.randint(32, _CANVAS // 2 + 1)
             top, left = np.array(divmod(quarter, 2)) * _CANVAS // 2 + state.randint(0, _CANVAS // 2 - side + 1, 2)
             rows = np.arange(side) * 8 // side
             patch = canvas[:, top : top + side, left : left + side]
@@ -75,7 +75,10 @@ def canvases(train: int = 800, test: int = 100) -> Scenes:
         digest.update(canvas.tobytes())
         return Scene(partial(torch.from_numpy, canvas), found, (_CANVAS, _CANVAS))
 
-    splits = [scene(chosen[chosen % 5 != 0]) for _ in range(train)], [scene(chosen[chosen % 5 == 0]) for _ in range(test)]
+    splits = (
+        [scene(chosen[chosen % 5 != 0]) for _ in range(train)],
+        [scene(chosen[chosen % 5 == 0]) for _ in range(test)],
+    )
     return Scenes(*splits, [str(digit) for digit in _DIGITS], digest.hexdigest()[:12])
 
 
@@ -130,28 +133,12 @@ class _Training(_Images):
     def __init__(self, scenes: list[Scene], size: int, augment: float) -> None:
         super().__init__(scenes, size)
         self.augment, self.priors = augment, boxes.priors(size)
-        self.transform = v2.Compose(
-            [v2.RandomZoomOut(0.5, (1, 4)), v2.RandomIoUCrop(), v2.RandomHorizontalFlip()]
-        )
-        self.jitter = v2.RandomApply([v2.ColorJitter(0.125, 0.5, 0.5, 0.05)])
 
     def __getitem__(self, index: int) -> Any:
         scene = self.scenes[index]
         truth, image = truth_of(scene), scene.pixels() / 255
         corners, labels = truth.boxes[~truth.crowd], truth.labels[~truth.crowd]
         if torch.rand(()) < self.augment:
-            image, corners, labels = self._augmented(image, corners, labels)
+            image, corners, kept = augmented(image, corners, self.size)
+            labels = labels[kept]
         return _normalised(image, self.size), *boxes.encode(corners, labels, self.priors)
-
-    def _augmented(self, image: Tensor, corners: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if len(labels):  # an IoU crop needs a box to aim at
-            placed = tv_tensors.BoundingBoxes(corners * _extent(image), format="XYXY", canvas_size=image.shape[1:])
-            image, placed = self.transform(tv_tensors.Image(image), placed)
-            image, corners = image.as_subclass(Tensor), placed.as_subclass(Tensor) / _extent(image)
-        kept = (corners[:, 2:] - corners[:, :2]).amin(1) > 1 / self.size
-        resized = functional.interpolate(image[None], (self.size, self.size), mode="bilinear")[0]
-        return self.jitter(resized), corners[kept], labels[kept]
-
-
-def _extent(image: Tensor) -> Tensor:
-    return torch.tensor([image.shape[2], image.shape[1]] * 2)

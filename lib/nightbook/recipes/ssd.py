@@ -1,7 +1,9 @@
 """The MobileNet-SSD network."""
 
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torchvision.ops import Conv2dNormActivation
@@ -38,6 +40,9 @@ class SSD(nn.Module):
         for extra in self.extras:
             maps.append(extra(maps[-1]))
         return _by_prior(self.box_heads, maps, 4), _by_prior(self.class_heads, maps, self.classes + 1)
+
+    def save(self, path: Path) -> None:
+        safetensors.torch.save_file({name: value.contiguous() for name, value in self.state_dict().items()}, path)
 
     def start_from(self, checkpoint: str) -> None:
         """Load a trained detector. If it has another number of classes, the class heads stay as they are."""

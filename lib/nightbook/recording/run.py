@@ -264,7 +264,8 @@ class Run:
         record.seconds = round(time.monotonic() - self._began, 3)
         hide = Redactor(os.environ, record.parameters)
         facts = {
-            name: Expectation(holds=fact.holds, message=hide(fact.message)) for name, fact in record.expectations.items()
+            name: Expectation(holds=fact.holds, message=hide(fact.message))
+            for name, fact in record.expectations.items()
         }
         shown = record.model_copy(
             update={

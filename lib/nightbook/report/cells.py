@@ -58,7 +58,9 @@ def _output(output: dict[str, Any], markdown: MarkdownIt) -> Markup:
     data = {kind: "".join(value) for kind, value in output["data"].items() if isinstance(value, str | list)}
     for kind in ("image/png", "image/jpeg"):
         if kind in data:
-            return Markup('<img alt="A figure of the notebook" src="data:{};base64,{}">').format(kind, data[kind].strip())
+            return Markup('<img alt="A figure of the notebook" src="data:{};base64,{}">').format(
+                kind, data[kind].strip()
+            )
     if "text/html" in data:
         return Markup('<div class="scroll">{}</div>').format(Markup(nh3.clean(data["text/html"], tags=_TAGS)))
     if "text/markdown" in data:

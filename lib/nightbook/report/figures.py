@@ -68,7 +68,9 @@ def _literal(name: str) -> str:
 
 
 def of_run(record: RunRecord, baseline: Baseline) -> list[Picture]:
-    names = sorted((name for name, found in record.curves.items() if len(found.steps) > 1), key=lambda n: n != record.loss_name)
+    names = sorted(
+        (name for name, found in record.curves.items() if len(found.steps) > 1), key=lambda n: n != record.loss_name
+    )
     pictures = [curve(name, record, baseline) for name in names[:MAX_FIGURES]]
     if record.replay and baseline.replay and any(p.differs for p in traces.pairs(baseline.replay.trace, record.replay)):
         pictures.insert(0, replay_map(baseline.replay.trace, record.replay))
@@ -82,7 +84,9 @@ def curve(name: str, record: RunRecord, baseline: Baseline) -> tuple[Axes, str]:
     steps, values = np.array(found.steps), np.array(found.values)
     finite, stride = np.isfinite(values), len(steps) // _MAX_POINTS + 1
     drawn = np.clip(values[finite], -1e30, 1e30)
-    sns.lineplot(x=steps[finite][::stride], y=drawn[::stride], estimator=None, ax=axes, color=_BLUE, lw=0.8, label="this run")
+    sns.lineplot(
+        x=steps[finite][::stride], y=drawn[::stride], estimator=None, ax=axes, color=_BLUE, lw=0.8, label="this run"
+    )
     if baseline.quality and name in baseline.quality.windows:
         edges = baseline.quality.windows[name]
         caption = f"{name} by step. The band is where the mean of each window is expected."
@@ -161,5 +165,9 @@ def _layer(pair: traces.Pair) -> str:
 def _size_class(pair: traces.Pair) -> int:
     if not pair.differs:
         return 0
-    share = traces.distance(pair.stored, pair.found) / pair.stored[0] if pair.stored and pair.found and pair.stored[0] else 1
+    share = (
+        traces.distance(pair.stored, pair.found) / pair.stored[0]
+        if pair.stored and pair.found and pair.stored[0]
+        else 1
+    )
     return 1 + (share >= 1e-5) + (share >= 1e-2)

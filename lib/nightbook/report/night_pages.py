@@ -17,7 +17,9 @@ def write(folder: Path, summary: Summary) -> None:
     files.write(folder / "summary.json", summary)
     files.write_text(folder / "summary.md", markdown(summary))
     files.write_text(folder / "junit.xml", junit(summary))
-    files.write_text(folder / "index.html", html.render("index.html", summary=summary, recipes=text.gravest_first(summary)))
+    files.write_text(
+        folder / "index.html", html.render("index.html", summary=summary, recipes=text.gravest_first(summary))
+    )
 
 
 def markdown(summary: Summary) -> str:
@@ -25,7 +27,9 @@ def markdown(summary: Summary) -> str:
     lines = [f"# Nightbook: {text.label(summary.verdict)}", ""]
     lines += [f"| recipe | verdict | {' | '.join(text.KINDS)} |", "|---" * (2 + len(text.KINDS)) + "|"]
     for recipe in recipes:
-        lines.append(f"| {_plain(recipe.name)} | {text.label(recipe.verdict)} | {' | '.join(text.by_kind(recipe).values())} |")
+        lines.append(
+            f"| {_plain(recipe.name)} | {text.label(recipe.verdict)} | {' | '.join(text.by_kind(recipe).values())} |"
+        )
     for recipe in recipes:
         first, *rest = text.describe(recipe).split("\n  ")
         lines += ["", f"- {_plain(first)}", *(f"  - {_plain(line)}" for line in rest)]

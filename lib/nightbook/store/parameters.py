@@ -48,7 +48,7 @@ def converted(values: Mapping[str, Any], defaults: Mapping[str, Any], recipe: st
 
 def anchored(name: str, value: Any) -> Any:
     """A path typed on the command line, made absolute, because the kernel runs in `notebooks/`."""
-    if not isinstance(value, str) or not value or "://" in value:
+    if not isinstance(value, str) or value in ("", "download") or "://" in value:
         return value
     path = Path(value).expanduser()
     looks_like_path = ("/" in value or path.suffix) and len(value) < 255 and path.exists()

@@ -12,6 +12,7 @@ import platformdirs
 from nightbook.errors import DataError
 
 MAX_UNPACKED_BYTES = 20 * 2**30
+REQUIRED = "required"  # a profile's `data`, where the user must give a path
 
 
 def cache_folder() -> Path:
@@ -25,6 +26,8 @@ def key_of(*facts: object) -> str:
 
 def unpacked(path: Path) -> Path:
     """`path` itself, or for a tar archive the folder that it was unpacked into, once."""
+    if path == Path(REQUIRED):
+        raise DataError("This profile trains on a data set that does not download itself. Give it with -p data PATH.")
     if not path.exists():
         raise DataError(f"There is no data at {path}. Check the path, or leave data empty for the embedded set.")
     if not (path.is_file() and path.name.lower().endswith((".tar", ".tar.gz", ".tgz"))):

@@ -170,7 +170,9 @@ def _summarise(checked: Checked, index: Index, facts: dict[str, Facts]) -> None:
         contents |= checked.words
         known = set(checked.words["train"])
         held_out = {split: words for split, words in checked.words.items() if split != "train" and words}
-        found.unknown_words = {split: sum(w not in known for w in words) / len(words) for split, words in held_out.items()}
+        found.unknown_words = {
+            split: sum(w not in known for w in words) / len(words) for split, words in held_out.items()
+        }
     for split, count in found.splits.items():
         if not count:
             index.findings.refuse("empty_split", split)

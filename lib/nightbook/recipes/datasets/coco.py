@@ -49,7 +49,9 @@ def _samples(index: Index, file: Path, document: dict[str, Any], labels: dict[An
     for annotation in document.get("annotations", []):
         by_image[annotation["image_id"]].append(annotation)
     for key in by_image.keys() - names.keys():
-        index.findings.refuse("bad_annotation", f"{index.name_of(file)} (boxes for image {key}, which it does not list)")
+        index.findings.refuse(
+            "bad_annotation", f"{index.name_of(file)} (boxes for image {key}, which it does not list)"
+        )
     samples = []
     for image in document["images"]:
         path, annotations = folder / names[image["id"]], by_image[image["id"]]

@@ -56,9 +56,14 @@ class Report:
     def __str__(self) -> str:
         sizes = ", ".join(f"{split} {count:,}" for split, count in self.splits.items())
         facts = [f"layout {self.layout}", sizes and f"{sizes} {'words' if self.layout == 'text' else 'images'}"]
-        facts += [self.classes and f"{self.classes} classes" or "", self.fingerprint and f"fingerprint {self.fingerprint}"]
+        facts += [
+            (self.classes and f"{self.classes} classes") or "",
+            self.fingerprint and f"fingerprint {self.fingerprint}",
+        ]
         lines = [f"{self.path}: {'; '.join(filter(None, facts))}"]
-        lines += [f"{share:.2%} of the words in {split} are not in train" for split, share in self.unknown_words.items()]
+        lines += [
+            f"{share:.2%} of the words in {split} are not in train" for split, share in self.unknown_words.items()
+        ]
         for title, findings in (("Handled in training", self.handled), ("Refused", self.refused)):
             lines += [f"{title}:"] if findings else []
             for kind, names in findings.items():

@@ -89,7 +89,9 @@ class Download:
         if self._tensors:
             device = self._tensors[0].device
             stacked = torch.cat([tensor.to(device).reshape(1) for tensor in self._tensors])
-            self._host = torch.empty(stacked.shape, dtype=stacked.dtype, pin_memory=True).copy_(stacked, non_blocking=True)
+            self._host = torch.empty(stacked.shape, dtype=stacked.dtype, pin_memory=True).copy_(
+                stacked, non_blocking=True
+            )
             self._done.record(torch.cuda.current_stream(device))
 
     def ready(self) -> bool:

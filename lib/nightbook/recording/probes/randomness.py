@@ -123,7 +123,8 @@ _SAMPLERS: dict[str, Callable[[RandomState, Shape, Kwargs], Any]] = {
     "random": _random,
     "randperm": lambda state, shape, named: state.permutation(named["n"]),
     "uniform": lambda state, shape, named: state.uniform(named["from"], named["to"], shape),
-    "_sample_dirichlet": lambda state, shape, named: (g := state.standard_gamma(_array(named["self"])))
-    / g.sum(-1, keepdims=True),
+    "_sample_dirichlet": lambda state, shape, named: (
+        (g := state.standard_gamma(_array(named["self"]))) / g.sum(-1, keepdims=True)
+    ),
     "_standard_gamma": lambda state, shape, named: state.standard_gamma(_array(named["self"])),
 }

@@ -96,7 +96,13 @@ _RULES: dict[str, Callable[[Any, Args, Kwargs], Any]] = {
     **dict.fromkeys(("round", "round_", "floor", "floor_", "ceil", "ceil_"), _to_whole),
     **dict.fromkeys(("lt", "le", "gt", "ge"), _compare),
     **dict.fromkeys(
-        ("threshold_backward", "hardtanh_backward", "leaky_relu_backward", "hardswish_backward", "hardsigmoid_backward"),
+        (
+            "threshold_backward",
+            "hardtanh_backward",
+            "leaky_relu_backward",
+            "hardswish_backward",
+            "hardsigmoid_backward",
+        ),
         _kink_gradient,
     ),
     **dict.fromkeys(
