@@ -16,7 +16,7 @@ _JITTER = v2.RandomApply([v2.ColorJitter(0.125, 0.5, 0.5, 0.05)])
 
 
 def augmented(image: Tensor, corners: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A random view of `image` (0 to 1) at `size` pixels, the boxes in it as shares of it, and which boxes those are."""
+    """A random view of `image` (0 to 1) at `size` pixels, the boxes in it as shares, and which those are."""
     extent = torch.tensor([image.shape[2], image.shape[1]] * 2)
     left, top, right, bottom = (_crop(_zoomed_out(), corners) * extent).round().int().tolist()
     right, bottom = max(right, left + 1), max(bottom, top + 1)

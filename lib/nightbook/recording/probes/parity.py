@@ -22,6 +22,7 @@ from nightbook.store.record import TensorError
 # The relative error of rounding once.
 ROUND_OFF = {"float32": 2.0**-24, "tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 FACTOR = 4  # the tolerance, in units of the simulated error
+OPAQUE_FACTOR = 16  # for a float32 path that is seen only at its ends, where less round-off can be simulated
 ATTEMPTS = 4
 _SYSTEMATIC = 3  # how much more a common factor on all elements counts than scattered errors of the same size
 
@@ -93,6 +94,7 @@ def _attempt(model: nn.Module, fast: nn.Module, inputs: Any, step: _Step, precis
     # Narrower kernels add in float32 and round once. Float32 kernels round at every addition; layer by layer there
     # is room to allow for the longest sums and for Winograd's convolutions.
     size = round_off * (0.5 if precision != "float32" else 128 if step.layers is not None else 4)
+    factor = OPAQUE_FACTOR if step.layers is None and precision == "float32" else FACTOR
     noisy = [reference(Jitter(private.call, size, seed, inputs=True)) for seed in (1, 2)]
     weights = {f"update of {name}": _rms(weight) for name, weight in wide.named_parameters()}
     errors = []
@@ -105,7 +107,7 @@ def _attempt(model: nn.Module, fast: nn.Module, inputs: Any, step: _Step, precis
             # One rounding of the result itself; an update is no finer than its weight.
             noise = max(noise, size * _rms(truth), round_off * weights.get(name, 0.0), _underflow(found))
             scale = _rms(truth) or noise
-            error, tolerance = _error(found, truth) / scale, FACTOR * noise / scale
+            error, tolerance = _error(found, truth) / scale, factor * noise / scale
             errors.append(TensorError(name=name, error=float(f"{error:.3g}"), tolerance=float(f"{tolerance:.3g}")))
     return errors
 
