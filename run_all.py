@@ -3,6 +3,7 @@
 
 import os
 import sys
+from importlib import metadata
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -10,6 +11,8 @@ VENV = HERE / ".venv"
 
 if __name__ == "__main__":
     try:
+        metadata.version("nightbook")  # installing it brings its packages
+        sys.path.insert(0, str(HERE / "lib"))
         from nightbook.cli import main
     except ImportError as error:
         python = VENV / "bin" / "python"

@@ -5,12 +5,19 @@ from typing import TYPE_CHECKING, Any
 from nightbook.errors import NightbookError, RunFailed
 
 if TYPE_CHECKING:
+    from nightbook.logs import read_log
     from nightbook.recording.run import Run
+    from nightbook.recording.script import run_script
     from nightbook.recording.start import start
 
-__all__ = ["NightbookError", "Run", "RunFailed", "start"]
+__all__ = ["NightbookError", "Run", "RunFailed", "read_log", "run_script", "start"]
 
-_HOMES = {"Run": "nightbook.recording.run", "start": "nightbook.recording.start"}
+_HOMES = {
+    "read_log": "nightbook.logs",
+    "run_script": "nightbook.recording.script",
+    "Run": "nightbook.recording.run",
+    "start": "nightbook.recording.start",
+}
 
 
 def __getattr__(name: str) -> Any:

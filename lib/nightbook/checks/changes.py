@@ -1,5 +1,6 @@
 """What differs between a run and its baseline, other than the results."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from nightbook.store.baseline import Provenance
@@ -24,11 +25,15 @@ def overrides(run: RunRecord | Provenance, stored: Provenance) -> list[str]:
 
 
 def environment_changes(record: RunRecord, stored: Provenance) -> list[str]:
-    """The packages and machine in which `record` departs from a baseline file."""
-    was, now = stored.environment, record.environment
-    facts = [(name, version, now.packages.get(name)) for name, version in was.packages.items()]
-    facts += [(name, getattr(was, name), getattr(now, name)) for name in ("python", "machine", "driver", "system")]
-    return [f"{name} {before} -> {after}" for name, before, after in facts if before and after and before != after]
+    """The packages, commits and machine in which `record` departs from a baseline file."""
+    return between(stored.environment.facts(), record.environment.facts())
+
+
+def between(was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The facts that both sides have, and that differ."""
+    return [
+        f"{name} {_shown(fact)} -> {_shown(now[name])}" for name, fact in was.items() if now.get(name, fact) != fact
+    ]
 
 
 def _shown(value: Any) -> str:

@@ -27,19 +27,22 @@ def _check(name: str, good: bool, message: str) -> Check:
     return Check(kind="health", name=name, outcome="pass" if good else "fail", message=message)
 
 
-def _finite_and_learning(record: RunRecord) -> Iterator[Check]:
-    main = record.loss_name
-    if main:
+def diagnoses(record: RunRecord) -> Iterator[tuple[str, loss.Diagnosis]]:
+    """That of the loss, and of each other curve that is not finite."""
+    if main := record.loss_name:
         curve = record.curves[main]
         # A run that was cut short had no time to learn.
         whole = record.status == "finished"
-        found = loss.diagnose(main, curve, record.chance_loss) if whole else loss.nonfinite(main, curve)
-        if found:
-            yield _check(main, found.verdict == "healthy", found.message)
+        if found := loss.diagnose(main, curve, record.chance_loss) if whole else loss.nonfinite(main, curve):
+            yield main, found
     for name, curve in record.curves.items():
-        # Under loss scaling an infinite gradient norm is routine: that step is dropped.
-        if name != main and "grad" not in name.lower() and (found := loss.nonfinite(name, curve)):
-            yield _check(name, False, found.message)
+        if name != main and (found := (loss.stuck_gradient if "grad" in name.lower() else loss.nonfinite)(name, curve)):
+            yield name, found
+
+
+def _finite_and_learning(record: RunRecord) -> Iterator[Check]:
+    for name, found in diagnoses(record):
+        yield _check(name, found.verdict == "healthy", found.message)
     for name, metric in record.metrics.items():
         if not math.isfinite(metric.value):
             yield _check(name, False, f"{name} is {metric.value}.")

@@ -46,7 +46,7 @@ def check(record: RunRecord, baseline: ReplayBaseline | None) -> list[Check]:
         return result("skipped", f"No stored trace. To record one: {enable}")
     compared = pairs(baseline.trace, record.replay)
     if first := next((pair for pair in compared if pair.differs), None):
-        message = f"step {first.step}, {_difference(first)}. {_WORDS[first.phase][1]}"
+        message = describe(first)
         if record.replay.draws != baseline.trace.draws:
             message += (
                 f" It also draws random numbers {record.replay.draws} times, and the baseline {baseline.trace.draws}: "
@@ -68,17 +68,22 @@ def check(record: RunRecord, baseline: ReplayBaseline | None) -> list[Check]:
     return result("pass", message, detectable=statistics.median(sights) if sights else None)
 
 
-def _difference(pair: Pair) -> str:
+def describe(pair: Pair, stored: str = "the baseline", found: str = "this run") -> str:
+    """A first difference in words. `stored` and `found` name the two sides."""
+    return f"step {pair.step}, {_difference(pair, stored, found)}. {_WORDS[pair.phase][1]}"
+
+
+def _difference(pair: Pair, stored: str, found: str) -> str:
     subject = _WORDS[pair.phase][0].format(pair.renamed_to or pair.name)
     if pair.found is None:
-        return f"{subject} is in the baseline, but not in this run"
+        return f"{subject} is in {stored}, but not in {found}"
     if pair.stored is None:
-        return f"{subject} is in this run, but not in the baseline"
+        return f"{subject} is in {found}, but not in {stored}"
     was, now, gap = pair.stored[0], pair.found[0], distance(pair.stored, pair.found)
     if not math.isfinite(gap):
         return f"{subject} is not finite"
     if not was or not now:
-        return f"{subject} has norm {now:.4g}, against {was:.4g} in the baseline"
+        return f"{subject} has norm {now:.4g}, against {was:.4g} in {stored}"
     if abs(now - was) < gap / 20:
-        return f"{subject} has the baseline's size, but its values differ by about {percent(gap / was)}"
-    return f"{subject} is {percent(now / was - 1)} {'larger' if now > was else 'smaller'} than in the baseline"
+        return f"{subject} has the same size as in {stored}, but its values differ by about {percent(gap / was)}"
+    return f"{subject} is {percent(now / was - 1)} {'larger' if now > was else 'smaller'} than in {stored}"

@@ -22,6 +22,7 @@ def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[Ru
         return [Check(kind="speed", name="baseline", outcome="skipped", message=message)]
     young = len({run.day for run in baseline.runs}) < NIGHTS
     rule = Rule("speed", baseline, alpha, TOLERANCE, TOLERANCE if young else 0.0)
+    repeats = [repeat for repeat in repeats if repeat.environment.machine == record.environment.machine]
     calm_repeats = [repeat for repeat in repeats if not busy(repeat, baseline)]
     why_busy = busy(repeats[-1] if repeats else record, baseline)
     checks = []

@@ -6,13 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from scipy import special
-
 from nightbook.store.record import Better
 
 MIN_RUNS = 5  # with fewer, Student's limit is too wide to see anything
 POWER = 0.8
 _ROUND_OFF = 1e-6  # a relative spread below this is no spread
+
+
+def student(freedom: float, probability: float) -> float:
+    """A quantile of Student's t distribution."""
+    from scipy import special  # a third of a second, which a kernel under the runner never needs
+
+    return float(special.stdtrit(freedom, probability))
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,11 @@ class Noise:
 
         t(1 - alpha, n - 1) * s * sqrt(1 / repeats + 1 / n), for n stored runs of standard deviation s.
         """
-        return float(special.stdtrit(self.runs - 1, 1 - alpha)) * self._error(repeats)
+        return student(self.runs - 1, 1 - alpha) * self._error(repeats)
 
     def detectable(self, margin: float, repeats: int = 1, power: float = POWER) -> float:
         """The true excess that passes `margin` with probability `power`, taking the stored spread as the true one."""
-        return margin + float(special.ndtri(power)) * self._error(repeats)
+        return margin + statistics.NormalDist().inv_cdf(power) * self._error(repeats)
 
     def _error(self, repeats: int) -> float:
         return self.spread * math.sqrt(1 / repeats + 1 / self.runs)

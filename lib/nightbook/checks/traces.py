@@ -47,7 +47,7 @@ def pairs(stored: Trace, found: Trace) -> list[Pair]:
         result += _paired(section, theirs.pop((section.step, section.phase), None))
     for section in theirs.values():
         result += _paired(None, section)
-    return sorted(result, key=lambda pair: pair.step)
+    return sorted(result, key=lambda pair: (pair.step, pair.phase == "logged"))  # what is logged follows from the rest
 
 
 def _ratio(stored: Entry, found: Entry) -> float:

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from nightbook.checks import changes, health, parity, quality, replay, speed
+from nightbook.checks import changes, health, known, parity, quality, replay, speed
 from nightbook.checks.wording import command
 from nightbook.store.baseline import Baseline
+from nightbook.store.known import KnownFailure
 from nightbook.store.record import KINDS, Kind, RunRecord
 from nightbook.store.summary import Check, RecipeVerdict, Verdict
 
@@ -12,10 +13,16 @@ _NEED_BASELINE: tuple[Kind, ...] = ("replay", "quality", "speed")
 
 
 def judge(
-    record: RunRecord, baseline: Baseline, repeats: Sequence[RunRecord] = (), require: Collection[Kind] = ()
+    record: RunRecord,
+    baseline: Baseline,
+    repeats: Sequence[RunRecord] = (),
+    require: Collection[Kind] = (),
+    listed: Sequence[KnownFailure] = (),
 ) -> RecipeVerdict:
     """`repeats` are confirmation runs with fresh seeds. A skipped check of a kind in `require` is an error."""
+    record = _with_directions(record, baseline)
     checks = _checks(record, baseline, repeats)
+    known.excuse(checks, record, listed)
     verdict, message = _conclusion(record, checks, repeats, require)
     files = [file for file in (baseline.replay, baseline.quality, baseline.speed) if file]
     overrides = list(dict.fromkeys(line for file in files for line in changes.overrides(record, file)))
@@ -39,6 +46,19 @@ def wants_repeats(verdict: RecipeVerdict) -> bool:
     """Whether confirmation runs could change the verdict: something is in doubt, and nothing has failed for certain."""
     certain = any(check.outcome == "fail" and not check.repeat for check in verdict.checks)
     return not certain and any(check.repeat for check in verdict.checks)
+
+
+def _with_directions(record: RunRecord, baseline: Baseline) -> RunRecord:
+    """A metric that has no direction of its own gates if its imported baseline has one."""
+    stated = {
+        name: better for file in (baseline.quality, baseline.speed) if file for name, better in file.better.items()
+    }
+    directed = {
+        name: metric.model_copy(update={"better": stated[name], "gate": True})
+        for name, metric in record.metrics.items()
+        if metric.better is None and name in stated
+    }
+    return record.model_copy(update={"metrics": record.metrics | directed})
 
 
 def _checks(record: RunRecord, baseline: Baseline, repeats: Sequence[RunRecord]) -> list[Check]:
@@ -99,7 +119,7 @@ def _conclusion(
     message = f"Checked {', '.join(judged)}."
     if skipped := [kind for kind in KINDS if kind not in judged]:
         message += f" Skipped {', '.join(skipped)}."
-    for outcome in ("suspect", "improved"):
+    for outcome in ("known", "suspect", "improved"):
         if names := [check.name for check in checks if check.outcome == outcome]:
             message += f" {outcome.capitalize()}: {', '.join(names)}."
     return "passed", message

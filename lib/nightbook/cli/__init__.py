@@ -7,15 +7,39 @@ from typing import NoReturn
 
 import typer
 
-from nightbook.cli import accept, data, listing, options, record, run
+from nightbook.cli import (
+    accept,
+    bisect,
+    compare,
+    cron,
+    data,
+    history,
+    importing,
+    listing,
+    log,
+    options,
+    record,
+    run,
+    scaffold,
+)
 from nightbook.errors import NightbookError
+
+_INTERRUPTED = 130  # typer's exit code, which is not one of ours
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command("run")(run.run)
 app.command("record")(record.record)
 app.command("accept")(accept.accept)
 app.command("list")(listing.list_recipes)
+app.command("history")(history.history)
+app.command("compare")(compare.compare)
+app.command("bisect")(bisect.bisect)
+app.command("log")(log.log)
+app.command("import")(importing.import_baseline)
 app.command("data")(data.data)
+app.command("init")(scaffold.init)
+app.command("new")(scaffold.new)
+app.command("cron")(cron.cron)
 
 
 @app.callback()
@@ -28,7 +52,7 @@ def _nightbook(context: typer.Context, suite: options.SuiteFolder = None) -> Non
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # these end a night as cleanly as Ctrl-C does
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # these unwind as Ctrl-C does
         if signal.getsignal(ending) is not signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)
     try:
@@ -36,6 +60,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except NightbookError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_code)
+    except SystemExit as ending:
+        if ending.code != _INTERRUPTED:
+            raise
+        print("Interrupted.", file=sys.stderr)
     except OSError as error:
         print(f"Nightbook could not go on: {error}. Check the disk and the permissions.", file=sys.stderr)
     except Exception:  # Python's own exit code for this is 1, which would read as a failed check

@@ -15,4 +15,4 @@ def list_recipes(context: typer.Context, suite: options.SuiteFolder = None) -> N
             stored = sorted(path.stem for path in found.baselines(recipe, profile).glob("*.json"))
             print(f"  {profile:<8} {', '.join(stored) or 'no baseline'}")
     if not recipes:
-        print(f"{found.root / 'notebooks'} has no notebook with a cell tagged 'parameters'.")
+        print(f"{found.root / 'notebooks'} has no recipe. Add one: nightbook new NAME")

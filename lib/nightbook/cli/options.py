@@ -1,6 +1,7 @@
 """The options that several verbs share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,8 @@ from nightbook.errors import UsageError
 from nightbook.store.suite import Suite
 
 if TYPE_CHECKING:
+    from nightbook.execute.runner import Runner
+    from nightbook.store.record import Kind
     from nightbook.workflows.plan import Request
 
 Recipes = Annotated[
@@ -26,6 +29,14 @@ Require = Annotated[str, typer.Option(metavar="KIND,...", help="Make it an error
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Where the runs go. By default, the suite's runs/.")]
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", min=0.001, help="Replaces each recipe's deadline.")]
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why; it is kept in the baseline.")]
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the jobs on this Dask cluster.")]
+Before = Annotated[str | None, typer.Option(metavar="COMMAND", help="A shell command to run first, in the suite.")]
+Notify = Annotated[list[str] | None, typer.Option(metavar="URL", help="An Apprise address for failures; repeatable.")]
+ReportUrl = Annotated[str | None, typer.Option(metavar="URL", help="Where --out is served: link, and do not attach.")]
+Heartbeat = Annotated[str | None, typer.Option(metavar="URL", help="Fetched when a night has run to its end.")]
+Keep = Annotated[int, typer.Option(metavar="N", min=1, help="Nights whose folders are kept. Their history stays.")]
+Repo = Annotated[Path | None, typer.Option(metavar="DIR", help="The revisions' repository. By default, the suite's.")]
+Build = Annotated[str, typer.Option(metavar="COMMAND", help="A shell command that builds each checkout in place.")]
 
 
 def joined_parameters(arguments: Sequence[str]) -> list[str]:
@@ -47,6 +58,30 @@ def find_suite(context: typer.Context, folder: Path | None) -> Suite:
     return Suite.find(folder or context.obj)
 
 
+def kinds(listed: str | None) -> Sequence["Kind"]:
+    from nightbook.store.record import KINDS
+    from nightbook.workflows.plan import kinds_in
+
+    return KINDS if listed is None else kinds_in(listed)
+
+
+@contextmanager
+def runner(scheduler: str | None, request: "Request") -> Iterator["Runner"]:
+    from nightbook.execute.runner import LocalRunner
+
+    with ExitStack() as stack:
+        chosen: Runner = LocalRunner()
+        if scheduler:
+            try:
+                from nightbook.execute.cluster import ClusterRunner
+            except ImportError as error:
+                raise UsageError("--scheduler needs Dask. Install Nightbook's 'cluster' extra.") from error
+            chosen = cluster = ClusterRunner(scheduler, request.suite.root, request.out)
+            stack.callback(cluster.close)
+        stack.enter_context(chosen.stopped_by_signals())
+        yield chosen
+
+
 def request(
     suite: Suite,
     recipes: list[str] | None,
@@ -58,17 +93,16 @@ def request(
     out: Path | None,
     timeout: float | None,
 ) -> "Request":
-    from nightbook.store.record import KINDS
-    from nightbook.workflows.plan import Request, kinds_in
+    from nightbook.workflows.plan import Request
 
     return Request(
         suite=suite,
-        out=out or suite.root / "runs",
+        out=out or suite.runs,
         recipes=recipes or (),
         profile=profile,
         device=device,
         parameters={name: value for name, _, value in (pair.partition("=") for pair in parameters or ())},
-        kinds=KINDS if checks is None else kinds_in(checks),
-        require=kinds_in(require),
+        kinds=kinds(checks),
+        require=kinds(require),
         timeout=timeout,
     )

@@ -20,16 +20,17 @@ def record(
     require: options.Require = "",
     out: options.Out = None,
     timeout: options.Timeout = None,
+    scheduler: options.Scheduler = None,
     suite: options.SuiteFolder = None,
 ) -> None:
     """Run several seeds of each recipe, and store them as its baseline."""
-    from nightbook.cli.terminal import Terminal, interrupts_as_errors
+    from nightbook.cli.terminal import Terminal
     from nightbook.workflows.record import record as record_baselines
 
     found = options.find_suite(context, suite)
     request = options.request(found, recipes, profile, device, parameters, checks, require, out, timeout)
-    with interrupts_as_errors():
-        errors = record_baselines(request, runs, reason, Terminal())
+    with options.runner(scheduler, request) as runner:
+        errors = record_baselines(request, runs, reason, runner, Terminal())
     for error in errors:
         print(error, file=sys.stderr)
     raise typer.Exit(min((error.exit_code for error in errors), default=0))

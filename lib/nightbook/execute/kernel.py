@@ -1,6 +1,7 @@
 """The child process that runs one job's notebook under papermill. The job is in its environment."""
 
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -12,18 +13,22 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
-from nightbook.execute.processes import ERROR_FILE, kill_marked
-from nightbook.store.job import NOTEBOOK_FILE, Job, current_job
+from nightbook.processes import kill_marked, mark_of
+from nightbook.store.job import ERROR_FILE, NOTEBOOK_FILE, Job, current_job
 from nightbook.store.suite import Suite
 
 
-def _manager(job: Job, sockets: str) -> type[AsyncKernelManager]:
+def _manager(job: Job, sockets: str, started: list[Any]) -> type[AsyncKernelManager]:
     class Manager(AsyncKernelManager):
         """Starts the job's interpreter whatever kernel the notebook names, on sockets that no one can race for."""
 
         def __init__(self, **options: Any) -> None:
             connection = os.path.join(sockets, "kernel.json")
             super().__init__(**options, transport="ipc", ip=os.path.join(sockets, "k"), connection_file=connection)
+
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+            await super().start_kernel(**options)
+            started.append(getattr(self.provisioner, "process", None))
 
         @property
         def kernel_spec(self) -> KernelSpec:
@@ -44,6 +49,11 @@ def _execute(job: Job, sockets: str) -> str:
     # Papermill puts paths through str.format, and writes relative to where it started: it gets a bare file name.
     os.chdir(job.folder)
     nbformat.write(notebook, NOTEBOOK_FILE)
+    folders = [*job.paths, *suite.code_folders(), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, folders))
+    if job.paths:  # two commits can give a file the same size and second, and so the same cached bytecode
+        os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    started: list[Any] = []
     try:
         papermill.execute_notebook(
             NOTEBOOK_FILE,
@@ -51,7 +61,7 @@ def _execute(job: Job, sockets: str) -> str:
             parameters=job.parameters,
             cwd=suite.notebook(job.recipe).parent,
             progress_bar=False,
-            kernel_manager_class=_manager(job, sockets),
+            kernel_manager_class=_manager(job, sockets, started),
             iopub_timeout=60,
             coalesce_streams=True,
             shutdown_kernel="immediate",
@@ -61,15 +71,23 @@ def _execute(job: Job, sockets: str) -> str:
             return str(error.evalue)
         return f"Cell {error.exec_count} raised {error.ename}: {error.evalue}"
     except DeadKernelError:
-        return "The kernel died: it crashed, or the system killed it for want of memory. See kernel.log, and dmesg."
+        return f"The kernel died{_death(started[0].poll() if started and started[0] else None)}"
     return ""
+
+
+def _death(status: int | None) -> str:
+    if status == -signal.SIGKILL:
+        return " of SIGKILL, which is how the system ends a process for want of memory. See dmesg, and lower the batch."
+    if status is not None and status < 0:
+        return f" of {signal.Signals(-status).name} ({signal.strsignal(-status)}). Its stack is in kernel.log."
+    return f" with status {status}. See kernel.log."
 
 
 def _die_with_runner(job: Job) -> None:
     """The runner holds our standard input open. If it is killed outright, nothing else would clean up."""
     while os.read(sys.stdin.fileno(), 1):
         pass
-    kill_marked(job)
+    kill_marked(mark_of(job.folder))
     os._exit(1)
 
 

@@ -4,17 +4,18 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 
 from nightbook.errors import NightbookError
-from nightbook.execute.processes import ERROR_FILE, MARK_VARIABLE, descendants, kill_marked
-from nightbook.store import files
-from nightbook.store.job import JOB_VARIABLE, PROGRESS_FILE, Job
+from nightbook.processes import descendants, kill_marked, mark_of
+from nightbook.store import files, journal
+from nightbook.store.job import ERROR_FILE, JOB_VARIABLE, PROGRESS_FILE, Job
 from nightbook.store.record import RECORD_FILE, RunRecord, new_id
 from nightbook.store.secrets import Redactor
 
@@ -25,8 +26,17 @@ _POLL = 0.5
 _LONGEST_ERROR = 20_000
 
 
-def run(job: Job, progress: Callable[[str], None] = lambda line: None) -> RunRecord:
-    """Run `job` in its folder. An interrupt ends it too, and gives a record whose error is `INTERRUPTED`."""
+class Stop(Protocol):
+    def is_set(self) -> bool: ...
+
+
+def run(
+    job: Job,
+    progress: Callable[[str], None] = lambda line: None,
+    stop: Stop | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> RunRecord:
+    """Run `job` in its folder, with more environment `variables`. A stop gives it the error `INTERRUPTED`."""
     job.folder.mkdir(parents=True, exist_ok=True)
     started = datetime.now(UTC)
     with (job.folder / LOG_FILE).open("wb") as log:
@@ -35,20 +45,23 @@ def run(job: Job, progress: Callable[[str], None] = lambda line: None) -> RunRec
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.STDOUT,
-            env=_environment(job),
+            env=_environment(job) | dict(variables or {}),
             start_new_session=True,
         )
     seen: set[psutil.Process] = set()
     with child:
         try:
-            error = _watch(child, job, seen, progress)
-        except KeyboardInterrupt:
-            error = INTERRUPTED
+            error = _watch(child, job, seen, progress, stop)
         finally:
             seen.update(descendants(child.pid))
             child.kill()
-            kill_marked(job, seen)
+            kill_marked(mark_of(job.folder), seen)
     return _final_record(job, started, error)
+
+
+def refused(job: Job, why: str) -> RunRecord:
+    """The record of a job that could not be run."""
+    return _final_record(job, datetime.now(UTC), why)
 
 
 def _environment(job: Job) -> dict[str, str]:
@@ -56,7 +69,7 @@ def _environment(job: Job) -> dict[str, str]:
     return {
         **os.environ,
         JOB_VARIABLE: job.model_dump_json(),
-        MARK_VARIABLE: str(job.folder),
+        mark_of(job.folder): "1",
         # Under cron, nothing else finds python or torchrun.
         "PATH": os.pathsep.join([str(Path(job.python).parent), os.environ.get("PATH", os.defpath)]),
         # The kernel runs in notebooks/, where a relative entry would mean another folder.
@@ -67,13 +80,21 @@ def _environment(job: Job) -> dict[str, str]:
     }
 
 
-def _watch(child: subprocess.Popen[bytes], job: Job, seen: set[psutil.Process], progress: Callable[[str], None]) -> str:
+def _watch(
+    child: subprocess.Popen[bytes],
+    job: Job,
+    seen: set[psutil.Process],
+    progress: Callable[[str], None],
+    stop: Stop | None,
+) -> str:
     """Wait for the child, noting its descendants, and return what went wrong."""
     deadline = time.monotonic() + job.deadline
     while True:
         with suppress(subprocess.TimeoutExpired):
             child.wait(_POLL)
             break
+        if stop and stop.is_set():
+            return INTERRUPTED
         if time.monotonic() > deadline:
             return f"It timed out after {job.deadline:g} s. If it needs longer, raise its deadline or give --timeout."
         seen.update(descendants(child.pid))
@@ -83,6 +104,13 @@ def _watch(child: subprocess.Popen[bytes], job: Job, seen: set[psutil.Process], 
         return (job.folder / ERROR_FILE).read_text()
     last_lines = (job.folder / LOG_FILE).read_text(errors="replace").strip().splitlines()[-1:]
     return f"Papermill ended with status {child.returncode}: {''.join(last_lines)} See {LOG_FILE}."
+
+
+def _redact(log: Path, hide: Redactor) -> None:
+    draft = log.with_suffix(".tmp")
+    with log.open(errors="replace", newline="") as source, draft.open("w", newline="") as target:
+        target.writelines(hide("".join(lines)) for lines in iter(lambda: source.readlines(2**20), []))
+    draft.replace(log)
 
 
 def _final_record(job: Job, started: datetime, error: str) -> RunRecord:
@@ -101,15 +129,17 @@ def _final_record(job: Job, started: datetime, error: str) -> RunRecord:
         record = files.read(path, RunRecord) if path.exists() else record
     except NightbookError as unreadable:
         error = error or str(unreadable)
+    if record.status == "running":
+        record.curves = journal.recover(job.folder) or record.curves
     if record.status == "running" and not error:
         missing = "run.finish()" if path.exists() else "nightbook.start"
         error = f"The notebook ended before {missing}. Look for a sys.exit, or add that call."
     if error and (record.status != "stopped" or error == INTERRUPTED):
         record.status, record.error = "crashed", hide(error)[:_LONGEST_ERROR]
     record.seconds = round((datetime.now(UTC) - started).total_seconds(), 1)
-    for name in (ERROR_FILE, PROGRESS_FILE):
+    for name in (ERROR_FILE, PROGRESS_FILE, journal.JOURNAL_FILE):
         (job.folder / name).unlink(missing_ok=True)
-    log = job.folder / LOG_FILE
-    files.write_text(log, hide(log.read_text(errors="replace")))
+    for log in job.folder.glob("*.log"):
+        _redact(log, hide)
     files.write(path, record)
     return record

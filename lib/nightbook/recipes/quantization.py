@@ -106,7 +106,8 @@ class Int8(nn.Module):
         self.register_buffer("input_scale", source.round_input.scale.clamp_min(_TINY) if fixed else None)
         self.register_buffer("bias", None if layer.bias is None else layer.bias.detach().clone())
         shell = copy.deepcopy(layer).to("meta")
-        self._multiply = lambda levels, weight: functional_call(shell, {"weight": weight, "bias": None}, (levels,))
+        shell.bias = None
+        self._multiply = lambda levels, weight: functional_call(shell, {"weight": weight}, (levels,))
         self._per_channel = (-1, 1, 1) if isinstance(layer, nn.Conv2d) else (-1,)
 
     def forward(self, values: Tensor) -> Tensor:

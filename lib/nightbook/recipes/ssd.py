@@ -19,10 +19,11 @@ class SSD(nn.Module):
 
     def __init__(self, classes: int, backbone: str = models.MOBILENET, weights: str = "", width: float = 1.0) -> None:
         super().__init__()
-        self.backbone: Any = models.create(backbone, weights, width, features_only=True, out_indices=(-2, -1))
-        if (strides := self.backbone.feature_info.reduction()) != [16, 32]:
+        self.backbone = models.create(backbone, weights, width, features_only=True, out_indices=(-2, -1))
+        features: Any = self.backbone.feature_info
+        if (strides := features.reduction()) != [16, 32]:
             raise DataError(f"The last maps of {backbone} have strides {strides}. Choose a backbone with 16 and 32.")
-        channels = list(self.backbone.feature_info.channels())
+        channels = list(features.channels())
         self.extras = nn.ModuleList()
         for stage in _EXTRA_STAGES:
             narrow, wide = (round(count * width) for count in stage)

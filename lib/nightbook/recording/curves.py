@@ -6,14 +6,15 @@ from collections import deque
 from typing import Any
 
 from nightbook.errors import UsageError
+from nightbook.store.journal import Journal
 from nightbook.store.record import Curve
 
 
 class CurveLog:
     """Fills `curves`. A value on a GPU stays there until `collect`, which copies it without a sync."""
 
-    def __init__(self, curves: dict[str, Curve]) -> None:
-        self._curves = curves
+    def __init__(self, curves: dict[str, Curve], journal: Journal | None = None) -> None:
+        self._curves, self._journal = curves, journal
         self._new: list[tuple[int, str, Any]] = []
         self._copying: deque[Any] = deque()
         self._shifts: dict[str, int] = {}
@@ -22,8 +23,12 @@ class CurveLog:
 
     def add(self, step: int, values: dict[str, Any]) -> None:
         for name, value in values.items():
-            on_gpu = getattr(value, "is_cuda", False) and value.numel() == 1
-            self._new.append((int(step), name, value.detach().clone() if on_gpu else as_number(name, value)))
+            if getattr(value, "is_cuda", False) and value.numel() == 1:
+                self._new.append((int(step), name, value.detach().clone()))
+            elif self._new or self._copying:  # it keeps its place in the queue
+                self._new.append((int(step), name, as_number(name, value)))
+            else:
+                self._append(int(step), name, as_number(name, value))
 
     def expect_rerun(self) -> None:
         """A cell may be running again: a curve that now goes back replaces its old points."""
@@ -57,6 +62,8 @@ class CurveLog:
             self._shifts[name] = curve.steps[-1] + 1 - step
         curve.steps.append(step + self._shifts.get(name, 0))
         curve.values.append(value)
+        if self._journal:
+            self._journal.add(name, curve.steps[-1], value)
         if not math.isfinite(value):
             self.nonfinite.add(name)
 

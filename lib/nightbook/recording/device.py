@@ -1,6 +1,8 @@
 """Choosing the device. A broken driver must never turn into a green night on the CPU."""
 
+import os
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import pynvml
@@ -21,6 +23,15 @@ def nvidia_gpus() -> tuple[list[str], str]:
         return [], ""
 
 
+def visible_gpus() -> list[str]:
+    """The GPUs that this process may use, as entries of CUDA_VISIBLE_DEVICES."""
+    count, allowed = len(nvidia_gpus()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None or not count:
+        return [str(number) for number in range(count)]
+    entries = (entry.strip() for entry in allowed.split(","))
+    return list(dict.fromkeys(takewhile(lambda entry: entry and not entry.startswith("-"), entries)))
+
+
 def system_shows_gpu() -> bool:
     """Whether this machine has an NVIDIA GPU. The PCI bus shows one even when the driver does not load."""
     if nvidia_gpus()[0] or any(Path("/dev").glob("nvidia[0-9]*")):
@@ -33,14 +44,16 @@ def system_shows_gpu() -> bool:
     return False
 
 
-def choose(asked: str, uses_torch: bool) -> str:
-    """The device for `asked`, which is `auto`, `cpu`, `cuda` or `cuda:N`."""
+def choose(asked: str, uses_torch: bool, can_use_gpu: bool) -> str:
+    """The device for `asked`, which is `auto`, `cpu`, `cuda` or `cuda:N`. Only torch's use of it is tried out."""
     if asked == "cpu":
         return asked
     if not uses_torch:
-        if asked != "auto" and not nvidia_gpus()[0]:
-            raise NightbookError(f"{asked} was asked for, but the driver shows no GPU. Check nvidia-smi.")
-        return "cpu" if asked == "auto" else asked
+        if asked == "auto" and not (can_use_gpu and system_shows_gpu()):
+            return "cpu"
+        if not visible_gpus():
+            raise NightbookError("A GPU is wanted, but the driver shows none. Check nvidia-smi, or give --device cpu.")
+        return "cuda" if asked == "auto" else asked
     from nightbook.recording.probes import devices
 
     wanted = "cuda" if asked == "auto" else asked

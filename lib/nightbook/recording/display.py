@@ -21,6 +21,10 @@ class Display:
         # JupyterLab says which cell it runs; papermill does not.
         request = self._shell.get_parent() if hasattr(self._shell, "get_parent") else {}
         self._interactive = "cellId" in request.get("metadata", {})
+        if self._interactive:
+            from nightbook.report import jupyter
+
+            jupyter.register()
         self._execution = -1
         self._plot: Any = None
         self._next_plot = 0.0
@@ -52,12 +56,10 @@ class Display:
                 self._plot = display(image, raw=True, display_id=True)
             self._next_plot = start + min(10 * (time.monotonic() - start), 4)
 
-    def verdict(self, verdict: RecipeVerdict, record: RunRecord, baseline: Baseline) -> None:
-        from nightbook.report import figures, html, text
+    def run(self, verdict: RecipeVerdict | None, record: RunRecord, baseline: Baseline) -> None:
+        from nightbook.report import jupyter, text
 
-        if self._shell is None:
+        if self._shell is not None:
+            jupyter.show(verdict, record, baseline)
+        elif verdict:
             print(text.describe(verdict))
-            return
-        display({"text/html": html.verdict_fragment(verdict, record), "text/plain": text.describe(verdict)}, raw=True)
-        for figure in figures.of_run(record, baseline):
-            display(figure.bundle(), raw=True)

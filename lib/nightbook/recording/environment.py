@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from nightbook.recording.commits import commits
 from nightbook.recording.device import nvidia_gpus
 from nightbook.store.record import Environment
 
@@ -24,20 +25,27 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
 
 
-def describe(device: str, imported: Iterable[str], gpu: str = "") -> Environment:
+def describe(device: str, imported: Iterable[str], suite: Path, gpu: str = "") -> Environment:
     """`imported` names the notebook's own imports; `gpu` is the name that the framework gives to `device`."""
-    gpus, driver = nvidia_gpus() if device.startswith("cuda") else ([], "")
-    gpu = gpu or next(iter(gpus), "")
     names = sorted({*_NUMERICAL, *imported} - sys.stdlib_module_names)
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
     return Environment(
-        machine=_slug(f"{gpu} x{max(len(gpus), 1)}" if gpu else f"{_cpu_model()} x{cores()}"),
+        machine=machine(device, gpu),
+        host=platform.node(),
         python=platform.python_version(),
         executable=sys.executable,
         system=f"{platform.system()} {platform.machine()}",
-        driver=driver,
+        driver=nvidia_gpus()[1] if device.startswith("cuda") else "",
         packages={name: str(version) for name, version in versions.items() if version},
+        commits=commits(suite),
     )
+
+
+def machine(device: str, gpu: str = "") -> str:
+    """The kind of machine: its GPU's or CPU's model, and their count."""
+    gpus = nvidia_gpus()[0] if device.startswith("cuda") else []
+    gpu = gpu or next(iter(gpus), "")
+    return _slug(f"{gpu} x{max(len(gpus), 1)}" if gpu else f"{_cpu_model()} x{cores()}")
 
 
 def _cpu_model() -> str:

@@ -14,8 +14,9 @@ from nightbook.recording import environment, timing
 from nightbook.recording.curves import CurveLog, as_number
 from nightbook.recording.display import Display
 from nightbook.recording.load import LoadMeter
-from nightbook.store import baseline, files
+from nightbook.store import baseline, files, known
 from nightbook.store.job import Job
+from nightbook.store.journal import Journal
 from nightbook.store.record import RECORD_FILE, Better, Curve, Expectation, Metric, RunRecord
 from nightbook.store.secrets import Redactor
 from nightbook.store.suite import Suite
@@ -42,6 +43,7 @@ class Run:
     ) -> None:
         self.record = record
         self.folder = job.folder  # for files that the recipe makes
+        self.suite = job.suite
         self.device = record.device
         self.precision = record.precision
         self.verdict: RecipeVerdict | None = None  # set by `finish`, where the notebook runs by itself
@@ -50,15 +52,19 @@ class Run:
         self._imported = list(imported)
         self._supervised = supervised
         self._torch_gpu = uses_torch and self.device != "cpu"
-        self._curves = CurveLog(record.curves)
+        self._curves = CurveLog(record.curves, Journal(job.folder) if supervised else None)
         self._display = Display(job, supervised)
         self._tracer: Tracer | None = None
         self._load = LoadMeter()
         self._began = time.monotonic()
         self._logged: list[float] = []  # when the first and the latest value were logged
-        self._next_tick = self._next_save = 0.0
+        self._next_tick = 0.0
+        self._own_timing = False
         self._describe()
         self._save()
+
+    def _ipython_display_(self) -> None:
+        self._display.run(self.verdict, self.record, self._baseline())
 
     @property
     def seed(self) -> int:
@@ -76,7 +82,7 @@ class Run:
         now = time.monotonic()
         self._logged[1:] = [now]
         if now >= self._next_tick:
-            self._tick(now)
+            self._tick()
 
     def curves(self) -> dict[str, Curve]:
         """All that has been logged so far. It waits for the GPU."""
@@ -105,6 +111,7 @@ class Run:
 
     def speed(self, *, better: Better = "lower", gate: bool = True, min_change: float = 0.0, **values: Any) -> None:
         """Report times, ratios or memory. A list of samples is kept whole, and its median is judged."""
+        self._own_timing |= gate and not self._tracer
         for name, value in values.items():
             samples = [as_number(name, sample) for sample in value] if isinstance(value, list | tuple) else []
             typical = statistics.median(samples) if samples else as_number(name, value)
@@ -165,7 +172,7 @@ class Run:
                 self._namespace.update(seed)
 
         self._display.progress("replay")
-        replay_only = set(self.record.kinds) <= {"health", "replay"}
+        replay_only = self._job.replay_only
         stored = self._baseline().replay
         # A trace that may be accepted later needs its noise measured. A gate for a pull request does not wait for that.
         renew = self._supervised and not replay_only and not self._job.recording
@@ -186,6 +193,31 @@ class Run:
             self._display.progress(f"parity: {name}")
             self.record.parity[name] = parity.compare(model, *inputs, **options)
             self._save()
+
+    def progress(self, line: str) -> None:
+        """Say what the notebook is doing, on the runner's terminal."""
+        self._display.progress(Redactor(os.environ, self.record.parameters)(line))
+
+    def show_curve(self, name: str, curve: Curve) -> None:
+        """Take the loss so far from another program's output."""
+        self.record.loss = name
+        self.record.curves.clear()
+        self.record.curves[name] = curve
+        self._display.in_new_cell()
+        self._display.training(self.record, self._baseline)
+        self._save()
+
+    def adopt(self, other: RunRecord, *, stopped: bool) -> None:
+        """Take what another program's log measured. `stopped`: it ended on a loss that is not finite."""
+        self.record.loss = other.loss
+        self.record.curves.clear()
+        self.record.curves.update(other.curves)
+        self.record.metrics.update(other.metrics)
+        self.record.expectations.update(other.expectations)
+        self._own_timing = True
+        self._save()
+        if stopped:
+            self._stop()
 
     def finish(self) -> None:
         """Store the run, and show its verdict and plots. It raises `RunFailed` if a check failed.
@@ -210,26 +242,26 @@ class Run:
 
     def _add_default_speed(self) -> None:
         """A recipe that times nothing itself is judged by its training time and its process's memory."""
-        own = [name for name, metric in self.record.metrics.items() if metric.kind == "speed" and metric.gate]
-        if not self.record.trained or set(own) - {"train_seconds", "process_memory_mb"}:
+        if not self.record.trained or self._own_timing:
             return
         first, last = self._logged if len(self._logged) == 2 else (self._began, time.monotonic())
         unit = 1 if sys.platform == "darwin" else 1024
         seconds = max(last - first, 1e-6)
         # Under a second, scheduling noise is most of the time.
-        self.speed(train_seconds=seconds, gate=seconds >= 1)
-        self.speed(process_memory_mb=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6, min_change=0.1)
+        self._report("train_seconds", Metric(value=seconds), "speed", "lower", seconds >= 1)
+        memory = Metric(value=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6, min_change=0.1)
+        self._report("process_memory_mb", memory, "speed", "lower", True)
 
-    def _tick(self, now: float) -> None:
+    def _tick(self) -> None:
         self._curves.collect(wait=False)
         if self.record.loss_name in self._curves.nonfinite:
-            self._conclude("stopped")
-            raise RunFailed(f"{self.record.loss_name} is not finite, so the run was stopped.")
+            self._stop()
         self._display.training(self.record, self._baseline)
-        if now >= self._next_save:
-            self._save()
-            self._next_save = now + 200 * (time.monotonic() - now)  # saving takes at most 0.5% of the run
         self._next_tick = time.monotonic() + _TICK
+
+    def _stop(self) -> None:
+        self._conclude("stopped")
+        raise RunFailed(f"{self.record.loss_name} is not finite, so the run was stopped.")
 
     def _conclude(self, status: Literal["finished", "stopped"]) -> None:
         self.record.status = status
@@ -239,8 +271,8 @@ class Run:
             print("The run is recorded. Its verdict and plots are at the top.")
             return
         stored = self._baseline()
-        self.verdict = judge(saved, stored)
-        self._display.verdict(self.verdict, saved, stored)
+        self.verdict = judge(saved, stored, listed=known.load(Suite(self._job.suite)))
+        self._display.run(self.verdict, saved, stored)
         if self.verdict.verdict == "failed":
             raise RunFailed(self.verdict.message)
         if self.verdict.verdict == "error":
@@ -257,7 +289,9 @@ class Run:
             from nightbook.recording.probes.devices import gpu_name
 
             gpu = gpu_name()
-        self.record.environment = environment.describe(self.device, self._imported, gpu)
+        self.record.environment = environment.describe(self.device, self._imported, self._job.suite, gpu)
+        files_of = {name: getattr(sys.modules.get(name), "__file__", None) for name in self._job.watch}
+        self.record.origins = {name: file for name, file in files_of.items() if file}
 
     def _save(self) -> RunRecord:
         record = self.record

@@ -19,6 +19,7 @@ from nightbook.store.record import RunRecord, new_id
 from nightbook.store.suite import QUICK, Suite
 
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
+_GPU_CODE = re.compile(r"\b(jax|paddle|tensorflow|keras|cupy)\b|run_script")
 
 
 def start(name: str, *, precision: str | None = None, chance_loss: float | None = None, confirm: bool = True) -> Run:
@@ -38,20 +39,22 @@ def start(name: str, *, precision: str | None = None, chance_loss: float | None 
     if given and given.recipe != name:
         raise UsageError(f"{given.recipe}.ipynb calls nightbook.start({name!r}). Change that to {given.recipe!r}.")
     suite = Suite(given.suite) if given else Suite.holding(name)
+    sys.path += [str(folder) for folder in suite.code_folders() if str(folder) not in sys.path]
     parameters = _parameters(suite, name, namespace)
     started = datetime.now(UTC)
     run_id = new_id(started)
     job = given or Job(
         suite=suite.root,
         recipe=name,
-        folder=suite.root / "runs" / "notebooks" / f"{name}-{run_id}",
+        folder=suite.runs / "notebooks" / f"{name}-{run_id}",
         profile=parameters.get("profile", QUICK),
         seed=parameters.get("seed", 0),
         device=parameters.get("device", "auto"),
     )
     source = suite.source(name)
-    uses_torch = "torch" in sys.modules or bool(re.search(r"\btorch\b", source) and importlib.util.find_spec("torch"))
-    device = devices.choose(job.device, uses_torch)
+    imported = re.findall(r"^\s*(?:import|from)\s+(\w+)", source, re.MULTILINE)
+    uses_torch = "torch" in sys.modules or bool("torch" in imported and importlib.util.find_spec("torch"))
+    device = devices.choose(job.device, uses_torch, can_use_gpu=bool(_GPU_CODE.search(source)))
     record = RunRecord(
         id=run_id,
         recipe=name,
@@ -71,7 +74,6 @@ def start(name: str, *, precision: str | None = None, chance_loss: float | None 
         from nightbook.recording.probes.devices import prepare
 
         prepare(device, job.seed, precision)
-    imported = re.findall(r"^\s*(?:import|from)\s+(\w+)", source, re.MULTILINE)
     return Run(record, job, namespace, imported, uses_torch=uses_torch, supervised=given is not None)
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -28,6 +29,7 @@ MAX_FIGURES = 4  # of curves, and of parity checks
 _MAX_POINTS = 2000
 _MAX_LABELS = 40
 _BLUE, _ORANGE, _RED, _GREY = "#0173b2", "#de8f05", "#c1272d", "#8a8f98"
+_DRAWING = threading.Lock()  # matplotlib's settings are global
 
 P = ParamSpec("P")
 
@@ -47,7 +49,7 @@ def _styled(draw: Callable[P, tuple[Axes, str]]) -> Callable[P, Picture]:
 
     @wraps(draw)
     def picture(*args: P.args, **kwargs: P.kwargs) -> Picture:
-        with sns.axes_style("ticks"), matplotlib.rc_context({"font.size": 9}):
+        with _DRAWING, sns.axes_style("ticks"), matplotlib.rc_context({"font.size": 9}):
             axes, caption = draw(*args, **kwargs)
             figure: Any = axes.figure
             file = io.BytesIO()
@@ -98,7 +100,7 @@ def curve(name: str, record: RunRecord, baseline: Baseline) -> tuple[Axes, str]:
             first = window == 0
             axes.fill_between([start, end], *limits, color=_GREY, alpha=0.3, lw=0, label="baseline" if first else None)
             if (mean := means[window]) is not None:
-                axes.hlines(mean, start, end, color="black", lw=1.5, label="its window means" if first else None)
+                axes.hlines(mean, start, end, color="black", lw=1.5, label="its window means" if first else "")
                 if left is None and name == record.loss_name and mean > limits[1]:
                     left = start, end - 1
         if left:

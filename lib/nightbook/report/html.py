@@ -1,5 +1,6 @@
 """The templates, which escape all that is put into them."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -7,6 +8,7 @@ import jinja2
 
 from nightbook.checks.wording import number, percent
 from nightbook.report import text
+from nightbook.store.baseline import Provenance
 from nightbook.store.record import RunRecord
 from nightbook.store.summary import RecipeVerdict
 
@@ -29,6 +31,13 @@ def render(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(**values)
 
 
-def verdict_fragment(verdict: RecipeVerdict, record: RunRecord) -> str:
-    """A verdict as the output of a cell."""
-    return render("fragment.html", verdict=verdict, record=record)
+def fragment(
+    verdicts: Sequence[RecipeVerdict] = (), record: RunRecord | None = None, stored: Sequence[Provenance] = ()
+) -> str:
+    """HTML for the output of a cell."""
+    return render("fragment.html", verdicts=verdicts, record=record, stored=stored)
+
+
+def bundle(verdict: RecipeVerdict | None, record: RunRecord) -> dict[str, str]:
+    plain = text.describe(verdict) if verdict else f"{record.recipe}: {record.status}"
+    return {"text/html": fragment([verdict] if verdict else [], record), "text/plain": plain}

@@ -1,30 +1,47 @@
 """A night's four files: `index.html`, `summary.json`, `summary.md` and `junit.xml`."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
+from nightbook.checks.trends import Trend
 from nightbook.report import html, text
 from nightbook.store import files
-from nightbook.store.summary import RecipeVerdict, Summary
+from nightbook.store.summary import SUMMARY_FILE, RecipeVerdict, Summary
 
+MAX_TRENDS = 60
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 # An underscore inside a word is no markup.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<!\w)_|_(?![^\W_])|:(?=//)")
 
 
-def write(folder: Path, summary: Summary) -> None:
-    files.write(folder / "summary.json", summary)
+def write(folder: Path, summary: Summary, trends: Sequence[Trend] = ()) -> None:
+    files.write(folder / SUMMARY_FILE, summary)
     files.write_text(folder / "summary.md", markdown(summary))
     files.write_text(folder / "junit.xml", junit(summary))
-    files.write_text(
-        folder / "index.html", html.render("index.html", summary=summary, recipes=text.gravest_first(summary))
+    trends = [trend for trend in trends if len(trend.series.values) > 1]
+    page = html.render(
+        "index.html",
+        summary=summary,
+        recipes=text.gravest_first(summary),
+        trends=[(trend, _sparkline(trend)) for trend in trends[:MAX_TRENDS]],
+        more=len(trends[MAX_TRENDS:]),
     )
+    files.write_text(folder / "index.html", page)
+
+
+def _sparkline(trend: Trend) -> list[tuple[float, float]]:
+    """Each value's place in a box of 100 by 20."""
+    values = trend.series.values
+    low, span = min(values), max(values) - min(values)
+    heights = [20 - 20 * (value - low) / span if span else 10 for value in values]
+    return [(round(100 * index / (len(values) - 1), 1), round(height, 1)) for index, height in enumerate(heights)]
 
 
 def markdown(summary: Summary) -> str:
     recipes = text.gravest_first(summary)
-    lines = [f"# Nightbook: {text.label(summary.verdict)}", ""]
+    lines = [f"# Nightbook: {text.label(summary.verdict)}", "", *(f"{_plain(why)}\n" for why in summary.problems)]
     lines += [f"| recipe | verdict | {' | '.join(text.KINDS)} |", "|---" * (2 + len(text.KINDS)) + "|"]
     for recipe in recipes:
         lines.append(
@@ -43,7 +60,8 @@ def _plain(words: str) -> str:
 def junit(summary: Summary) -> str:
     """A test suite for each recipe, and a test for each check. One more test has a verdict that no check gave."""
     root = ElementTree.Element("testsuites", name="nightbook")
-    for recipe in summary.recipes:
+    problems = [RecipeVerdict(name="night", profile="", verdict="error", message=why) for why in summary.problems]
+    for recipe in summary.recipes + problems:
         suite = ElementTree.SubElement(root, "testsuite", name=recipe.name, time=str(recipe.seconds))
         for name, tag, message in _cases(recipe):
             case = ElementTree.SubElement(suite, "testcase", classname=recipe.name, name=name)
@@ -57,7 +75,7 @@ def junit(summary: Summary) -> str:
 
 def _cases(recipe: RecipeVerdict) -> list[tuple[str, str, str]]:
     tags = {"fail": "failure", "skipped": "skipped", "known": "skipped"}
-    cases = [(f"{c.kind}: {c.name}", tags.get(c.outcome, "system-out"), c.message) for c in recipe.checks]
+    cases = [(c.label, tags.get(c.outcome, "system-out"), c.message) for c in recipe.checks]
     if recipe.verdict in ("error", "no_baseline"):
         cases.insert(0, (recipe.verdict, "error", recipe.message))
     return cases

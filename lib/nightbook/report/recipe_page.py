@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from nightbook.report import cells, html, text
+from nightbook.report import cells, html
 from nightbook.store import files
 from nightbook.store.baseline import Baseline
 from nightbook.store.job import NOTEBOOK_FILE
@@ -16,13 +16,13 @@ REPORT_FILE = "report.html"
 _OUTPUT_BUDGET = 1_000_000  # characters; with our own figures and the code, a page stays under 2 MB
 
 
-def write(folder: Path, verdict: RecipeVerdict, record: RunRecord, baseline: Baseline, hide: Redactor) -> None:
+def write(folder: Path, verdict: RecipeVerdict, record: RunRecord, baseline: Baseline) -> None:
     pictures = []
-    if record.curves or record.parity or verdict.verdict == "failed":
+    if record.curves or record.parity or (record.replay and verdict.verdict == "failed"):
         from nightbook.report import figures
 
         pictures = figures.of_run(record, baseline)
-    notebook = redact_notebook(folder, hide)
+    notebook = _notebook(folder)
     page = html.render(
         "recipe.html",
         verdict=verdict,
@@ -32,7 +32,7 @@ def write(folder: Path, verdict: RecipeVerdict, record: RunRecord, baseline: Bas
         code_style=cells.code_style(),
     )
     files.write_text(folder / REPORT_FILE, page)
-    bundles = [{"text/html": html.verdict_fragment(verdict, record), "text/plain": text.describe(verdict)}]
+    bundles = [html.bundle(verdict, record)]
     bundles += [picture.bundle() for picture in pictures]
     banner = {
         "cell_type": "code",
@@ -51,11 +51,14 @@ def write_unrun(folder: Path, verdict: RecipeVerdict) -> None:
     files.write_text(folder / REPORT_FILE, page)
 
 
-def redact_notebook(folder: Path, hide: Redactor) -> dict[str, Any]:
-    """Take the secrets out of the executed notebook, and return it. A kill can leave it half written, and so empty."""
+def redact_notebook(folder: Path, hide: Redactor) -> None:
+    """Take the secrets out of the executed notebook."""
+    files.write_text(folder / NOTEBOOK_FILE, json.dumps(hide(_notebook(folder)), indent=1))
+
+
+def _notebook(folder: Path) -> dict[str, Any]:
+    """A kill can leave it half written, and then it counts as empty."""
     try:
-        notebook = hide(json.loads((folder / NOTEBOOK_FILE).read_bytes()))
+        return json.loads((folder / NOTEBOOK_FILE).read_bytes())
     except (OSError, ValueError):
-        notebook = {"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}
-    files.write_text(folder / NOTEBOOK_FILE, json.dumps(notebook, indent=1))
-    return notebook
+        return {"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}

@@ -21,7 +21,7 @@ def by_kind(verdict: RecipeVerdict) -> dict[str, str]:
 
 
 def gravest_first(summary: Summary) -> list[RecipeVerdict]:
-    return sorted(summary.recipes, key=lambda recipe: list(EXIT_CODES).index(recipe.verdict))
+    return sorted(summary.recipes, key=lambda recipe: (list(EXIT_CODES).index(recipe.verdict), not recipe.new_failures))
 
 
 def can_be_intended(verdict: RecipeVerdict) -> bool:

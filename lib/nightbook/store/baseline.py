@@ -9,7 +9,7 @@ from pydantic import Field, FiniteFloat
 
 from nightbook.store import files
 from nightbook.store.files import Document, Model
-from nightbook.store.record import Environment, Load, RunRecord
+from nightbook.store.record import Better, Environment, Load, RunRecord
 from nightbook.store.trace import Trace
 
 
@@ -39,6 +39,7 @@ class RunsBaseline(Provenance):
     """A quality or a speed baseline."""
 
     windows: dict[str, list[int]] = {}  # for each curve, the steps at which its windows begin, and the last one's end
+    better: dict[str, Better] = {}  # for imported metrics whose name does not say
     runs: Annotated[list[StoredRun], Field(min_length=1)]
 
     def values(self, metric: str) -> list[float]:

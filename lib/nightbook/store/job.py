@@ -10,6 +10,7 @@ from nightbook.store.record import KINDS, Kind
 
 JOB_VARIABLE = "NIGHTBOOK_JOB"
 PROGRESS_FILE = ".progress"
+ERROR_FILE = ".error"
 NOTEBOOK_FILE = "notebook.ipynb"
 DEADLINE = 4 * 3600.0  # seconds, for a recipe that has no `deadline` parameter
 
@@ -27,6 +28,14 @@ class Job(Model):
     calibrate: bool = False  # measure the replay's noise, so that the trace can be stored
     deadline: float = DEADLINE
     python: str = sys.executable
+    gpus: int = 1
+    overridden: bool = False  # the user changed a parameter of the profile
+    paths: list[Path] = []  # folders to import from before all others
+    watch: list[str] = []  # modules whose origin the record must give
+
+    @property
+    def replay_only(self) -> bool:
+        return "replay" in self.kinds and set(self.kinds) <= {"health", "replay"}
 
 
 def current_job() -> Job | None:

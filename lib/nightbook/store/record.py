@@ -56,11 +56,18 @@ class Load(Model):
 
 class Environment(Model):
     machine: str = ""  # a coarse kind of machine, which keys the speed baselines
+    host: str = ""
     python: str = ""
     executable: str = ""
     system: str = ""
     driver: str = ""
     packages: dict[str, str] = {}
+    commits: dict[str, str] = {}  # of the suite, and of packages installed from a checkout or a git URL
+
+    def facts(self) -> dict[str, str]:
+        plain = {name: getattr(self, name) for name in ("python", "machine", "host", "driver", "system")}
+        commits = {f"commit of {name}": commit for name, commit in self.commits.items()}
+        return {name: fact for name, fact in (self.packages | commits | plain).items() if fact}
 
 
 def new_id(started: datetime) -> str:
@@ -90,12 +97,21 @@ class RunRecord(Document):
     metrics: dict[str, Metric] = {}
     expectations: dict[str, Expectation] = {}
     curves: dict[str, Curve] = {}
+    loss: str = ""  # the curve that is the loss, where its name does not say
     parity: dict[str, list[TensorError]] = {}
     replay: Trace | None = None
     replay_problem: str = ""
+    origins: dict[str, str] = {}  # the file of each module that the job was asked to watch
+
+    def facts(self) -> dict[str, str]:
+        """What the run was made with, by name."""
+        parameters = {f"parameter {name}": str(value) for name, value in self.parameters.items() if name != "seed"}
+        return parameters | ({"data": self.data} if self.data else {}) | self.environment.facts()
 
     @property
     def loss_name(self) -> str | None:
-        """The curve that is the training loss: `loss`, or else the first with that word in its name."""
+        """The curve that is the training loss: the one named as such, `loss`, or the first with that word in it."""
+        if self.loss in self.curves:
+            return self.loss
         names = [name for name in self.curves if "loss" in name.lower() and "scale" not in name.lower()]
         return "loss" if "loss" in names else next(iter(names), None)

@@ -28,6 +28,10 @@ class Redactor:
         spellings = {text for value in values if len(value) >= _SHORTEST for text in (value, repr(value)[1:-1])}
         self._values = sorted(spellings, key=len, reverse=True)
 
+    @staticmethod
+    def was_applied(content: Any) -> bool:
+        return HIDDEN in repr(content)
+
     def __call__(self, content: Any) -> Any:
         """A copy of text, or of nested lists and dicts, without the secrets."""
         if isinstance(content, str):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from nightbook.store import parameters
 
 SUITE_VARIABLE = "NIGHTBOOK_SUITE"
 QUICK = "quick"
+CODE_FOLDERS = ("lib", "src", ".")
+_STARTS = re.compile(r"^[^#\n]*\bnightbook\.start\(", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Suite:
         for place in places:
             if (place / "notebooks").is_dir():
                 return cls(place.resolve())
-        raise UsageError(f"{places[0]} has no notebooks/ folder. Name the suite with --suite DIR or {SUITE_VARIABLE}.")
+        raise UsageError(f"{places[0]} has no notebooks/ folder. Give --suite DIR, or make one: nightbook init DIR")
 
     @classmethod
     def holding(cls, recipe: str) -> "Suite":
@@ -42,18 +45,26 @@ class Suite:
             f"and run in its suite or set {SUITE_VARIABLE}."
         )
 
+    @property
+    def runs(self) -> Path:
+        return self.root / "runs"
+
     def notebook(self, recipe: str) -> Path:
         return self.root / "notebooks" / f"{recipe}.ipynb"
+
+    def code_folders(self) -> list[Path]:
+        """Where a recipe may import the user's own code from."""
+        return [self.root / name for name in ("notebooks", *CODE_FOLDERS) if (self.root / name).is_dir()]
 
     def baselines(self, recipe: str, profile: str) -> Path:
         return self.root / "baselines" / recipe / profile
 
     def recipes(self) -> list[str]:
-        """Notebooks with a parameters cell. One that cannot be read counts too, so that it is not passed over."""
+        """Notebooks with a parameters cell or a `nightbook.start`. An unreadable one counts, lest it be passed over."""
         names = []
         for path in sorted((self.root / "notebooks").glob("[!.]*.ipynb")):
             try:
-                is_recipe = self._parameter_cells(path.stem) or "nightbook.start(" in self.source(path.stem)
+                is_recipe = bool(self._parameter_cells(path.stem) or _STARTS.search(self.source(path.stem)))
             except UsageError:
                 is_recipe = True
             if is_recipe:
@@ -73,7 +84,7 @@ class Suite:
         """The parameters cell, which is the `quick` profile."""
         cells = self._parameter_cells(recipe)
         if not cells:
-            raise UsageError(f"{self.notebook(recipe)} has no cell tagged 'parameters'. Tag one, and save it.")
+            return {}
         try:
             return parameters.defaults_in("".join(cells[0]["source"]))
         except SyntaxError as error:

@@ -7,6 +7,8 @@ from typing import Literal
 from nightbook.store.files import Document, Model
 from nightbook.store.record import Kind
 
+SUMMARY_FILE = "summary.json"
+
 Outcome = Literal["pass", "improved", "suspect", "fail", "known", "skipped"]
 Verdict = Literal["failed", "error", "no_baseline", "passed"]
 
@@ -25,6 +27,10 @@ class Check(Model):
     detectable: float | None = None  # the smallest relative change that it would catch four times out of five
     repeat: bool = False  # fresh runs would settle it
 
+    @property
+    def label(self) -> str:
+        return f"{self.kind}: {self.name}"
+
 
 class RecipeVerdict(Model):
     name: str
@@ -37,12 +43,21 @@ class RecipeVerdict(Model):
     reproduce: str = ""  # a command
     accept: str = ""  # a command
     seconds: float = 0.0
+    new_failures: list[str] = []  # those that the recipe's previous night did not have
+    recovered: bool = False
+
+    @property
+    def failures(self) -> list[str]:
+        """The labels of the failed checks, or the verdict where it could not be judged."""
+        failed = [check.label for check in self.checks if check.outcome == "fail"]
+        return failed or ([] if self.verdict == "passed" else [self.verdict])
 
 
 class Summary(Document):
     verdict: Verdict
     started: datetime
     recipes: list[RecipeVerdict]
+    problems: list[str] = []  # of the night itself, such as a history that cannot be written
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

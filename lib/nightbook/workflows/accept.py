@@ -1,38 +1,68 @@
-"""Accepting finished runs as the baseline."""
+"""Accepting finished runs, or recent nights, as the baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 
-from nightbook.errors import NightbookError, UsageError, unknown
-from nightbook.store import files
-from nightbook.store.record import KINDS, RECORD_FILE, RunRecord
+from nightbook.errors import NightbookError
+from nightbook.store import baseline, files, history, runs
+from nightbook.store.record import RECORD_FILE, Kind, RunRecord
 from nightbook.store.suite import Suite
 from nightbook.workflows import storing
 
 
-def accept(suite: Suite, runs: Sequence[Path], reason: str, add: bool) -> list[str]:
-    """Store the run records in and under `runs`, and say what was done. If one is unfit, nothing changes."""
+def accept(suite: Suite, paths: Sequence[Path], reason: str, add: bool, kinds: Collection[Kind]) -> list[str]:
+    """Store the run records in and under `paths`, and say what was done. If one is unfit, nothing changes."""
     groups: dict[tuple[str, str], dict[str, RunRecord]] = {}
-    for path in (path for run in runs for path in _record_files(run)):
-        record = files.read(path, RunRecord)
-        if record.recipe not in suite.recipes():
-            raise unknown("recipe", record.recipe, suite.recipes())
-        if record.profile not in suite.profiles(record.recipe):
-            raise unknown(f"profile of {record.recipe}", record.profile, suite.profiles(record.recipe))
+    for record in (record for path in paths for record in runs.load(path)):
+        storing.require_known(suite, record.recipe, record.profile)
         groups.setdefault((record.recipe, record.profile), {})[record.id] = record
     with storing.lock(suite):
-        changes = [
-            storing.prepare(suite, sorted(records.values(), key=lambda record: record.started), KINDS, reason, add)
-            for records in groups.values()
-        ]
-        refusals = [change.refusal for change in changes if change.refusal]
-        if not any(change.documents for change in changes):
-            raise NightbookError(" ".join(refusals) or "These runs have nothing new to store. Give a whole run.")
-        return [line for change in changes for line in change.apply()] + refusals
+        return _applied(
+            [storing.prepare(suite, _in_order(found.values()), kinds, reason, add) for found in groups.values()]
+        )
 
 
-def _record_files(run: Path) -> list[Path]:
-    found = [run] if run.is_file() else sorted(run.glob(f"**/{RECORD_FILE}"))
-    if not found:
-        raise UsageError(f"{run} holds no {RECORD_FILE}. Give a night's folder, such as runs/latest, or a recipe's.")
-    return found
+def accept_nights(
+    suite: Suite,
+    out: Path,
+    recipes: Sequence[str],
+    profile: str,
+    count: int,
+    reason: str,
+    add: bool,
+    kinds: Collection[Kind],
+) -> list[str]:
+    """Store each recipe's last `count` passing nights.
+
+    They become the speed baseline. Nights share a seed and so are one sample of quality: they join that baseline,
+    and do not replace it.
+    """
+    changes, notes = [], []
+    with history.opened(out) as past, storing.lock(suite):
+        for recipe in recipes or [name for name in suite.recipes() if profile in suite.profiles(name)]:
+            storing.require_known(suite, recipe, profile)
+            paths = (out / night / recipe / RECORD_FILE for night in past.passing_nights(recipe, profile))
+            found = (files.read(path, RunRecord) for path in paths if path.exists())
+            records = _in_order(islice((record for record in found if "speed" in record.kinds), count))
+            if len(records) < count:
+                notes.append(f"{recipe} has {len(records)} passing nights in {out}, and not {count}.")
+            if records:
+                changes.append(storing.prepare(suite, records, [k for k in kinds if k == "speed"], reason, add))
+                stored = baseline.load(suite.baselines(recipe, profile), records[-1]).quality
+                if not (stored and stored.published):
+                    changes.append(
+                        storing.prepare(suite, records, [k for k in kinds if k == "quality"], reason, add=True)
+                    )
+        return _applied(changes, notes)
+
+
+def _in_order(records: Iterable[RunRecord]) -> list[RunRecord]:
+    return sorted(records, key=lambda record: record.started)
+
+
+def _applied(changes: Sequence[storing.Change], notes: Sequence[str] = ()) -> list[str]:
+    remarks = [*notes, *(change.refusal for change in changes if change.refusal)]
+    if not any(change.documents for change in changes):
+        raise NightbookError(" ".join(remarks) or "These runs have nothing new to store. Give a whole run.")
+    return [line for change in changes for line in change.apply()] + remarks

@@ -10,11 +10,12 @@ from nightbook.checks.gate import REPEATS
 from nightbook.checks.verdict import judge, wants_repeats
 from nightbook.checks.wording import command
 from nightbook.errors import NightbookError
-from nightbook.execute import local
+from nightbook.execute.runner import Runner
 from nightbook.report import recipe_page
 from nightbook.store import baseline
 from nightbook.store.baseline import Baseline
 from nightbook.store.job import Job
+from nightbook.store.known import KnownFailure
 from nightbook.store.record import KINDS, Kind, RunRecord
 from nightbook.store.secrets import Redactor
 from nightbook.store.suite import Suite
@@ -33,35 +34,38 @@ class Watcher(Protocol):
     def note(self, text: str) -> None: ...
 
 
-def execute(job: Job, label: str, watcher: Watcher) -> RunRecord:
+def execute(job: Job, label: str, runner: Runner, watcher: Watcher) -> RunRecord:
     with watcher.working(label) as progress:
-        return local.run(job, progress)
+        record = runner.run(job, progress)
+    recipe_page.redact_notebook(job.folder, Redactor(os.environ, job.parameters))
+    return record
 
 
-def run_and_judge(job: Job, request: plan.Request, watcher: Watcher) -> tuple[RecipeVerdict, bool]:
-    """The verdict, and whether the user interrupted."""
-    record = execute(job, job.recipe, watcher)
+def run_and_judge(
+    job: Job, request: plan.Request, listed: Sequence[KnownFailure], runner: Runner, watcher: Watcher
+) -> tuple[RecipeVerdict, RunRecord]:
+    record = execute(job, job.recipe, runner, watcher)
     repeats: list[RunRecord] = []
     try:
         stored = baseline.load(Suite(job.suite).baselines(job.recipe, job.profile), record)
     except NightbookError as error:
         stored, verdict = Baseline(), unjudged(job.recipe, job.profile, str(error))
     else:
-        verdict = judge(record, stored, require=request.require)
+        verdict = judge(record, stored, (), request.require, listed)
         if record.confirm and wants_repeats(verdict):
-            repeats = _repeat(job, verdict, stored, watcher)
-            verdict = judge(record, stored, repeats, request.require)
+            repeats = _repeat(job, verdict, stored, runner, watcher)
+            verdict = judge(record, stored, repeats, request.require, listed)
     verdict.seconds = record.seconds + sum(repeat.seconds for repeat in repeats)
     _add_commands(verdict, record, request)
-    recipe_page.write(job.folder, verdict, record, stored, Redactor(os.environ, job.parameters))
-    return verdict, any(run.error == local.INTERRUPTED for run in (record, *repeats))
+    recipe_page.write(job.folder, verdict, record, stored)
+    return verdict, record
 
 
 def unjudged(recipe: str, profile: str, why: str) -> RecipeVerdict:
     return RecipeVerdict(name=recipe, profile=profile, verdict="error", message=why)
 
 
-def _repeat(job: Job, verdict: RecipeVerdict, stored: Baseline, watcher: Watcher) -> list[RunRecord]:
+def _repeat(job: Job, verdict: RecipeVerdict, stored: Baseline, runner: Runner, watcher: Watcher) -> list[RunRecord]:
     """Run seeds that neither the baseline nor this job has used."""
     doubts = [check for check in verdict.checks if check.repeat]
     watcher.note(f"{job.recipe}: repeating with {REPEATS} fresh seeds to settle {', '.join(c.name for c in doubts)}")
@@ -71,8 +75,7 @@ def _repeat(job: Job, verdict: RecipeVerdict, stored: Baseline, watcher: Watcher
     repeats = []
     for seed in islice((seed for seed in count(job.seed + 101) if seed not in used), REPEATS):
         again = plan.reseeded(job, seed, job.folder / "confirm" / f"seed-{seed}").model_copy(update={"kinds": kinds})
-        repeats.append(execute(again, f"{job.recipe}, seed {seed}", watcher))
-        recipe_page.redact_notebook(again.folder, Redactor(os.environ, job.parameters))
+        repeats.append(execute(again, f"{job.recipe}, seed {seed}", runner, watcher))
         if repeats[-1].status != "finished":
             break
     return repeats

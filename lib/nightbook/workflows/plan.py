@@ -3,8 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from nightbook.store.record import KINDS, Kind
 from nightbook.store.suite import QUICK, Suite
 
 MAX_SEED = 2**32 - 1000
+_PLACES = ("profile", "device", "deadline", "checkpoints")  # to set these overrides nothing
 
 
 @dataclass(frozen=True)
@@ -72,25 +71,10 @@ def reseeded(job: Job, seed: int, folder: Path) -> Job:
     return job.model_copy(update={"seed": seed, "parameters": given, "folder": folder})
 
 
-def new_folder(out: Path, prefix: str = "") -> Path:
-    """A fresh folder in `out`, named after the time."""
-    stem = f"{prefix}{datetime.now():%Y-%m-%d_%H%M%S}"
-    for attempt in count(1):
-        folder = out.absolute() / (stem if attempt == 1 else f"{stem}_{attempt}")
-        try:
-            folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise UsageError(f"Cannot make a folder in {out}: {error.strerror}. Choose another --out.") from error
-        break
-    return folder
-
-
 def _recipes(request: Request, profile: str) -> list[str]:
     suite, known = request.suite, request.suite.recipes()
     if not known:
-        raise UsageError(f"{suite.root / 'notebooks'} has no notebook with a cell tagged 'parameters'. Add one.")
+        raise UsageError(f"{suite.root / 'notebooks'} has no recipe. Add one: nightbook new NAME")
     named = list(dict.fromkeys(Path(name).name.removesuffix(".ipynb") for name in request.recipes))
     for name in named:
         if name not in known:
@@ -119,6 +103,8 @@ def _job(request: Request, recipe: str, profile: str, defaults: dict[str, Any], 
         parameters=given | {name: value for name, value in standard.items() if name in defaults},
         kinds=list(request.kinds),
         deadline=request.timeout or values.get("deadline") or DEADLINE,
+        gpus=max(int(values.get("gpus") or 1), 1),
+        overridden=any(value != (defaults | preset)[name] for name, value in converted.items() if name not in _PLACES),
         profile=profile,
         seed=seed,
         device=device,

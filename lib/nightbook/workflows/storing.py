@@ -13,7 +13,7 @@ from nightbook.checks.stats import MIN_RUNS
 from nightbook.checks.traces import pairs
 from nightbook.checks.verdict import judge
 from nightbook.checks.wording import command
-from nightbook.errors import NightbookError, RunFailed, UsageError
+from nightbook.errors import NightbookError, RunFailed, UsageError, unknown
 from nightbook.store import baseline, files
 from nightbook.store.baseline import Baseline, Provenance, ReplayBaseline, RunsBaseline, StoredRun
 from nightbook.store.record import Kind, RunRecord
@@ -42,6 +42,13 @@ def lock(suite: Suite) -> FileLock:
     return FileLock(suite.root / "baselines" / ".lock")
 
 
+def require_known(suite: Suite, recipe: str, profile: str) -> None:
+    if recipe not in suite.recipes():
+        raise unknown("recipe", recipe, suite.recipes())
+    if profile not in suite.profiles(recipe):
+        raise unknown(f"profile of {recipe}", profile, suite.profiles(recipe))
+
+
 def require_healthy(record: RunRecord) -> None:
     verdict = judge(record, Baseline())
     if verdict.verdict in ("failed", "error"):
@@ -58,7 +65,7 @@ def prepare(suite: Suite, records: Sequence[RunRecord], kinds: Collection[Kind],
         "recorded": datetime.now(UTC).replace(microsecond=0),
         "reason": reason,
         "parameters": {name: value for name, value in last.parameters.items() if name != "seed"},
-        "environment": last.environment.model_copy(update={"executable": ""}),  # a path means nothing elsewhere
+        "environment": last.environment.model_copy(update={"executable": "", "host": ""}),  # a baseline is for sharing
         "data": last.data,
     }
     for record in records:
@@ -115,23 +122,29 @@ def _add_runs(
         raise UsageError(f"{path} holds published figures, which runs cannot join. Replace it: leave out --add.")
     windows = dict(before.windows) if before else {}
     if kind == "quality" and not before:
-        shared = [name for name in records[0].curves if all(name in record.curves for record in records)]
-        windows = {name: curves.window_edges([record.curves[name] for record in records]) for name in shared}
+        windows = shared_windows(records)
     runs = list(before.runs) if before else []
     for record in records:
         if before:
             _require_alike(record, before, path.name)
-        runs.append(_stored(record, kind, windows))
+        runs.append(stored_run(record, kind, windows))
     # Runs of one seed are one sample of quality, but each is a sample of speed.
-    runs = list({run.seed if kind == "quality" else run.id: run for run in runs}.values())
+    runs = list({run.seed if kind == "quality" and run.seed is not None else run.id: run for run in runs}.values())
     if not any(run.metrics or run.curves for run in runs):
         return
-    change.documents[path] = RunsBaseline(windows=windows, runs=runs, **provenance)
+    change.documents[path] = RunsBaseline(
+        windows=windows, runs=runs, better=before.better if before else {}, **provenance
+    )
     if len(runs) < MIN_RUNS:
         change.notes.append(f"With under {MIN_RUNS} runs, {path.name} is uncalibrated. Add runs with: accept --add")
 
 
-def _stored(record: RunRecord, kind: str, windows: dict[str, list[int]]) -> StoredRun:
+def shared_windows(records: Sequence[RunRecord]) -> dict[str, list[int]]:
+    shared = [name for name in records[0].curves if all(name in record.curves for record in records)]
+    return {name: curves.window_edges([record.curves[name] for record in records]) for name in shared}
+
+
+def stored_run(record: RunRecord, kind: str, windows: dict[str, list[int]]) -> StoredRun:
     def short(value: float) -> float:
         return float(f"{value:.9g}")
 

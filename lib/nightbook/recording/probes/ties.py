@@ -71,7 +71,7 @@ def _order(operator: Any, args: Args, kwargs: Kwargs) -> Any:
     named, values = arguments(operator, args, kwargs), args[0]
     if values.dim() == 0 or "values" in named:
         return operator(*args, **kwargs)
-    dim, descending = named["dim"], named.get("descending", named.get("largest"))
+    dim, descending = named["dim"], bool(named.get("descending", named.get("largest")))
     indices = torch.sort(_snapped(values), dim=dim, descending=descending, stable=True).indices
     if "k" in named:
         indices = indices.narrow(dim, 0, named["k"]).contiguous()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class Widening(TorchFunctionMode):
         if func in _CASTS:
             return args[0].double()
         if name == "backward" and self._around_backward:
-            return self._around_backward(args[0], lambda: func(*args, **kwargs))
+            return self._around_backward(args[0], partial(func, *args, **kwargs))
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED
         kept = 1 if in_place else 0
         args = (*args[:kept], *map(_wide, args[kept:]))
@@ -61,7 +62,7 @@ def _wide(value: Any) -> Any:
         return torch.float64 if value in NARROW else value
     if type(value) in (list, tuple):
         return type(value)(map(_wide, value))
-    return torch.DoubleTensor if value is torch.FloatTensor else value  # type: ignore[attr-defined]
+    return torch.DoubleTensor if value is torch.FloatTensor else value
 
 
 def _interpolate(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,19 +1,20 @@
-"""Finding and ending every process of a job.
+"""Finding and ending every process that a command started.
 
 A kernel and torchrun's workers have sessions of their own, and an orphan has no parent to trace. But each inherits
-the job's environment variable.
+an environment variable, its mark.
 """
 
+import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
 
-from nightbook.store.job import Job
 
-MARK_VARIABLE = "NIGHTBOOK_JOB_FOLDER"
-ERROR_FILE = ".error"
+def mark_of(key: object) -> str:
+    """The variable to set for the processes that belong to `key`. A process can carry several."""
+    return f"NIGHTBOOK_MARK_{hashlib.sha256(os.fsencode(str(key))).hexdigest()[:16]}"
 
 
 def descendants(pid: int) -> list[psutil.Process]:
@@ -22,22 +23,22 @@ def descendants(pid: int) -> list[psutil.Process]:
     return []
 
 
-def kill_marked(job: Job, also: Iterable[psutil.Process] = ()) -> None:
-    """Kill all that carry the job's mark, and `also`, but for this process. One may fork meanwhile, so look again."""
-    for _ in range(5):
-        doomed = {*also, *(p for p in psutil.process_iter() if _is_marked(p, job))}
+def kill_marked(mark: str, also: Iterable[psutil.Process] = ()) -> None:
+    """Kill all that carry `mark`, and `also`, but for this process. One may fork meanwhile, so look again."""
+    for _ in range(10):
+        doomed = {*also, *(process for process in psutil.process_iter() if _is_marked(process, mark))}
         doomed = {process for process in doomed if process.pid != os.getpid() and _is_alive(process)}
         if not doomed:
             return
         for process in doomed:
             with suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs(doomed, timeout=0.2)
+        psutil.wait_procs(doomed, timeout=0.1)
 
 
-def _is_marked(process: psutil.Process, job: Job) -> bool:
+def _is_marked(process: psutil.Process, mark: str) -> bool:
     with suppress(psutil.Error, OSError):
-        return process.environ().get(MARK_VARIABLE) == str(job.folder)
+        return mark in process.environ()
     return False
 
 

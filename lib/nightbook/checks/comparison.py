@@ -1,0 +1,135 @@
+"""Two sets of runs side by side: each metric's change, with its interval."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from nightbook.checks import changes, quality, speed
+from nightbook.checks.replay import describe
+from nightbook.checks.stats import student
+from nightbook.checks.traces import pairs
+from nightbook.checks.wording import number, percent
+from nightbook.store.files import Document, Model
+from nightbook.store.record import Better, Metric, RunRecord
+
+CONFIDENCE = 0.95
+_TIME_WORDS = {"seconds", "ms", "time", "duration", "elapse", "latency"}
+
+
+class Difference(Model):
+    name: str
+    kind: str
+    better: Better | None
+    gated: bool
+    before: float  # the mean of each side
+    after: float
+    change: float | None  # relative
+    low: float | None = None  # the interval of `after - before`; None where a side has one run
+    high: float | None = None
+    beyond_noise: bool
+    message: str
+
+
+class Comparison(Model):
+    recipe: str
+    runs: tuple[int, int]
+    changed: list[str]  # parameters, packages, commits and machine
+    replay: str  # empty where a side has no trace
+    differences: list[Difference]
+    unmatched: list[str]  # metrics that only one side has
+
+
+class Comparisons(Document):
+    a: str
+    b: str
+    recipes: list[Comparison]
+
+
+def compare(before: Sequence[RunRecord], after: Sequence[RunRecord], confidence: float = CONFIDENCE) -> Comparison:
+    everywhere = [name for name in before[0].metrics if all(_has(run, name) for run in (*before, *after))]
+    differences = [_difference(name, before, after, confidence) for name in everywhere]
+    return Comparison(
+        recipe=before[0].recipe,
+        runs=(len(before), len(after)),
+        changed=changes.between(before[0].facts(), after[0].facts()),
+        replay=_replay(before, after),
+        differences=sorted(differences, key=lambda found: (not found.gated, not found.beyond_noise)),
+        unmatched=sorted({*before[0].metrics, *after[0].metrics} - set(everywhere)),
+    )
+
+
+def _has(run: RunRecord, name: str) -> bool:
+    return name in run.metrics and math.isfinite(run.metrics[name].value)
+
+
+def _replay(before: Sequence[RunRecord], after: Sequence[RunRecord]) -> str:
+    ours, theirs = (next((run.replay for run in side if run.replay), None) for side in (before, after))
+    if not (ours and theirs):
+        return ""
+    first = next((pair for pair in pairs(ours, theirs) if pair.differs), None)
+    if first is None:
+        return "Both compute the same in float64."
+    caveat = (
+        "" if ours.calibrated else " The noise of A's trace was not measured, so a tiny difference may be round-off."
+    )
+    return f"They first differ at {describe(first, 'A', 'B')}{caveat}"
+
+
+def _difference(name: str, before: Sequence[RunRecord], after: Sequence[RunRecord], confidence: float) -> Difference:
+    metric, (ours, theirs) = (
+        before[0].metrics[name],
+        ([run.metrics[name].value for run in side] for side in (before, after)),
+    )
+    was, now = statistics.fmean(ours), statistics.fmean(theirs)
+    change, low, high = (now - was) / abs(was) if was else None, None, None
+    message = _in_words(name, metric, was, now, change)
+    if min(len(ours), len(theirs)) > 1:
+        seeds = [[run.seed for run in side] for side in (before, after)]
+        margin = _margin(ours, theirs, seeds[0] == seeds[1] and len(set(seeds[0])) > 1, confidence)
+        low, high = now - was - margin, now - was + margin
+        beyond = low > 0 or high < 0
+        ends = [f"{end / abs(was):+.2%}" if was else f"{end:+.4g}" for end in (low, high)]
+        message += (
+            f"; {confidence:.0%} interval {ends[0]} to {ends[1]}{'.' if beyond else ', which includes no change.'}"
+        )
+    else:
+        tolerance = speed.TOLERANCE if metric.kind == "speed" else quality.TOLERANCE
+        beyond = abs(now - was) > tolerance * abs(was)
+        runs = "run on each side" if len(ours) == len(theirs) else "run on one side"
+        usual = f". That is past the {percent(tolerance)} that is allowed for noise where it is not measured."
+        message += usual if beyond else "." if now == was else f". One {runs} cannot tell that from noise."
+    return Difference(
+        name=name,
+        kind=metric.kind,
+        better=metric.better,
+        gated=metric.gate,
+        before=was,
+        after=now,
+        change=change,
+        low=low,
+        high=high,
+        beyond_noise=beyond,
+        message=message,
+    )
+
+
+def _margin(ours: list[float], theirs: list[float], paired: bool, confidence: float) -> float:
+    """Half the interval of the difference of the means: Student's on runs paired by seed, else Welch's."""
+    samples = [[b - a for a, b in zip(ours, theirs, strict=True)]] if paired else [ours, theirs]
+    parts = [(statistics.variance(sample) / len(sample), len(sample) - 1) for sample in samples]
+    if not (variance := sum(part for part, _ in parts)):
+        return 0.0
+    freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
+    return student(freedom, (1 + confidence) / 2) * math.sqrt(variance)
+
+
+def _in_words(name: str, metric: Metric, was: float, now: float, change: float | None) -> str:
+    subject = "an epoch" if name == "epoch_seconds" else name.replace("_", " ") if name.count("_") == 1 else name
+    if now == was:
+        return f"{subject} is the same ({number(was)})"
+    timed = metric.kind == "speed" and _TIME_WORDS & set(name.split("_"))
+    direction = (("shorter", "longer") if timed else ("lower", "higher"))[now > was]
+    size = (
+        "" if change is None else f"{change:.1%} ".lstrip("-") if 0.001 <= abs(change) < 0.01 else f"{percent(change)} "
+    )
+    return f"{subject} is {size}{direction} ({number(was)} -> {number(now)})"

@@ -1,0 +1,76 @@
+"""`nightbook log`."""
+
+import json
+import math
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+import typer
+
+from nightbook.errors import NightbookError, RunFailed
+
+if TYPE_CHECKING:
+    from nightbook.logs import Log
+
+
+def log(
+    paths: Annotated[list[str] | None, typer.Argument(metavar="FILE...", help="Or standard input, which is -.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    loss: Annotated[str | None, typer.Option(metavar="NAME", help="The series that is the loss.")] = None,
+    pattern: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="Its group is the loss; one named step counts it.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each log's report and run record here.")
+    ] = None,
+) -> None:
+    """Judge other frameworks' logs. It exits with 1 if one is not healthy, and 3 if one cannot be judged."""
+    from nightbook.logs.reading import LogVerdict, read_log
+
+    if not paths and sys.stdin.isatty():
+        raise typer.BadParameter("Name a log, or pipe one in.")
+    logs, errors = [], []
+    for path in paths or ["-"]:
+        try:
+            logs.append(read_log(path, loss=loss, pattern=pattern))
+        except NightbookError as error:
+            errors.append(error)
+            print(error, file=sys.stderr)
+    worst = min(logs, key=lambda found: get_args(LogVerdict).index(found.verdict), default=None)
+    failed = worst is not None and worst.verdict != "healthy"
+    if as_json:
+        shown = _facts(worst) if worst and (failed or not errors) else _unjudged(errors[0])
+        several = {"logs": [*map(_facts, logs), *map(_unjudged, errors)]} if len(logs) + len(errors) > 1 else {}
+        print(json.dumps({"format": 1, **shown, **several}, indent=1))
+    elif logs:
+        print(*logs, sep="\n")
+    if out and logs:
+        from nightbook.report import log_page
+
+        for page in log_page.write(out, logs):
+            print(f"Report: {page}", file=sys.stderr if as_json else sys.stdout)
+    raise typer.Exit(RunFailed.exit_code if failed else errors[0].exit_code if errors else 0)
+
+
+def _facts(found: "Log") -> dict[str, Any]:
+    return {
+        "file": found.source,
+        "verdict": found.verdict,
+        "message": found.message,
+        "first_bad_step": found.first_bad_step,
+        "loss": {name: _plain(value) for name, value in vars(found.loss).items()},
+        "metrics": {name: _plain(metric.value) for name, metric in found.record.metrics.items()},
+        "series": found.series,
+        "notes": found.notes,
+    }
+
+
+def _unjudged(error: NightbookError) -> dict[str, Any]:
+    nothing = {"name": None, "points": 0, "first": None, "last_finite": None}
+    return {"verdict": "error", "message": str(error), "first_bad_step": None, "loss": nothing}
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,138 @@
+"""Runs, baselines and verdicts for a notebook: as tidy pandas frames, and on display. Nothing here writes.
+
+A run is a `Run`, a `RunRecord`, or a path: a night's folder, a recipe's, or a `run.json`. A relative path that does not
+exist is looked for in the suite, so `runs/latest` works from `notebooks/`.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nightbook.checks import comparison
+from nightbook.checks.traces import pairs
+from nightbook.checks.verdict import judge
+from nightbook.errors import UsageError
+from nightbook.report import jupyter
+from nightbook.store import baseline, files, runs
+from nightbook.store import history as stored_history
+from nightbook.store.baseline import Baseline, RunsBaseline
+from nightbook.store.record import RunRecord
+from nightbook.store.suite import QUICK, Suite
+from nightbook.store.summary import SUMMARY_FILE, Check, RecipeVerdict, Summary
+
+LATEST = "runs/latest"
+_RUN = ["run", "recipe", "profile", "seed"]
+
+jupyter.register()
+
+
+def records(*sources: Any) -> list[RunRecord]:
+    """The run records of `sources`; by default, those of the latest night."""
+    found = []
+    for source in sources or [LATEST]:
+        record = getattr(source, "record", source)
+        found += [record] if isinstance(record, RunRecord) else runs.load(_path(source))
+    return found
+
+
+def curves(*sources: Any) -> pd.DataFrame:
+    """A row for each logged point."""
+    rows = [
+        (*key, name, *point)
+        for key, record in _keyed(sources)
+        for name, curve in record.curves.items()
+        for point in zip(curve.steps, curve.values, strict=True)
+    ]
+    return pd.DataFrame(rows, columns=[*_RUN, "curve", "step", "value"])
+
+
+def metrics(*sources: Any) -> pd.DataFrame:
+    """A row for each final metric."""
+    rows = [
+        (*key, metric.kind, name, metric.value, metric.better, metric.gate)
+        for key, record in _keyed(sources)
+        for name, metric in record.metrics.items()
+    ]
+    return pd.DataFrame(rows, columns=[*_RUN, "kind", "metric", "value", "better", "gates"])
+
+
+def summary(night: str | Path = LATEST) -> Summary:
+    """A night's verdicts."""
+    if not (path := _path(night) / SUMMARY_FILE).exists():
+        raise UsageError(f"{night} has no {SUMMARY_FILE}. Run a night first: nightbook run")
+    return files.read(path, Summary)
+
+
+def checks(source: str | Path | RecipeVerdict = LATEST) -> pd.DataFrame:
+    """A row for each check of a night, or of one verdict."""
+    verdicts = [source] if isinstance(source, RecipeVerdict) else summary(source).recipes
+    rows = [{"recipe": v.name, "verdict": v.verdict, **check.model_dump()} for v in verdicts for check in v.checks]
+    return pd.DataFrame(rows, columns=["recipe", "verdict", *Check.model_fields]).drop(columns="repeat")
+
+
+def baselines(recipe: str = "*", profile: str = QUICK) -> pd.DataFrame:
+    """A row for each stored run's metric."""
+    paths = sorted(Suite.find().root.glob(f"baselines/{recipe}/{profile}/*-*.json"))
+    rows = [
+        (path.parents[1].name, path.parent.name, path.stem, run.id, run.seed, name, value)
+        for path in paths
+        for run in files.read(path, RunsBaseline).runs
+        for name, value in run.metrics.items()
+    ]
+    return pd.DataFrame(rows, columns=["recipe", "profile", "file", "run", "seed", "metric", "value"])
+
+
+def baseline_of(run: Any) -> Baseline:
+    """The stored files that one run is judged by."""
+    record = records(run)[0]
+    return baseline.load(Suite.find().baselines(record.recipe, record.profile), record)
+
+
+def replay(run: Any) -> pd.DataFrame:
+    """A row for each traced tensor of one run, against the baseline. A `ratio` over 1 is a difference."""
+    stored, found = baseline_of(run).replay, records(run)[0].replay
+    rows = [
+        (
+            p.step,
+            p.phase,
+            p.name,
+            p.stored[0] if p.stored else None,
+            p.found[0] if p.found else None,
+            p.ratio,
+            p.differs,
+        )
+        for p in (pairs(stored.trace, found) if stored and found else ())
+    ]
+    return pd.DataFrame(rows, columns=["step", "phase", "tensor", "stored_norm", "norm", "ratio", "differs"])
+
+
+def compare(a: Any, b: Any) -> pd.DataFrame:
+    """A row for each metric that two runs of a recipe share, with its change."""
+    found = comparison.compare(records(a)[:1], records(b)[:1]).differences
+    return pd.DataFrame(
+        [difference.model_dump() for difference in found], columns=[*comparison.Difference.model_fields]
+    )
+
+
+def history(out: str | Path = "runs") -> pd.DataFrame:
+    """A row for each metric of each night."""
+    with stored_history.opened(_path(out)) as past:
+        frame = pd.DataFrame((row[:-1] for row in past.rows()), columns=stored_history.COLUMNS[:-1])
+    return frame.assign(started=pd.to_datetime(frame.started), overridden=frame.overridden.astype(bool))
+
+
+def show(run: Any) -> None:
+    """Display one run against today's baseline, with its plots."""
+    record, stored = records(run)[0], baseline_of(run)
+    jupyter.show(judge(record, stored), record, stored)
+
+
+def _keyed(sources: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], RunRecord]]:
+    return (((record.id, record.recipe, record.profile, record.seed), record) for record in records(*sources))
+
+
+def _path(source: str | Path) -> Path:
+    path = Path(source).expanduser()
+    return path if path.exists() or path.is_absolute() else Suite.find().root / path

@@ -1,0 +1,71 @@
+"""Choosing a log's loss, and summing up its other series as final metrics."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import get_args
+
+import numpy as np
+
+from nightbook.logs import names
+from nightbook.logs.series import Key, Level, Series
+from nightbook.store.record import Better, Metric
+
+MAX_GATES = 2  # of quality, beside the KPIs
+_SKIPPED_RECORDS = 2
+
+
+def loss_key(found: Mapping[Key, Series], name: str | None = None) -> Key | None:
+    """The series called `name`, or else the training loss: of those that are logged about as often, the plainest."""
+    ranks = {key: (0 if key.name == name else None) if name else names.loss_rank(key.name) for key in found}
+    ranked = {key: rank for key, rank in ranks.items() if rank is not None}
+
+    def standing(key: Key) -> int:
+        lone = found[key].count == 1 and key.level == "none" and ranked[key] == 1  # most likely a setting
+        return 3 if lone else 2 if key.level == "kpi" else names.is_held_out(key.name)
+
+    best = min(map(standing, ranked), default=3)
+    keys = [key for key in ranked if standing(key) == best < 3]
+    keys = [key for key in keys if key.level != "partial" or Key(key.name, "epoch") not in found]
+    most = max((found[key].count for key in keys), default=0)
+    return min(
+        (key for key in keys if 3 * found[key].count >= most),
+        key=lambda key: (ranked[key], get_args(Level).index(key.level), -found[key].count, "total" not in key.name),
+        default=None,
+    )
+
+
+def final_metrics(found: Mapping[Key, Series], loss: Key | None, stated: Mapping[str, Better]) -> dict[str, Metric]:
+    """`stated` has the directions that the user gave. Those metrics gate, and so do KPIs and held-out scores."""
+    metrics: dict[str, Metric] = {}
+    for key in sorted(found, key=lambda key: get_args(Level).index(key.level)):  # a summary replaces its parts
+        kind, better = names.meaning(key.name)
+        values = found[key].values[np.isfinite(found[key].values)].tolist()
+        better, asked = stated.get(key.name, better), key.level == "kpi" or key.name in stated
+        if key.level == "partial" or not values or not (better or asked):
+            continue
+        if key.level == "kpi":
+            value = kpi_value(found[key].values.tolist())
+        elif kind == "speed":
+            value = statistics.median(values)
+        else:
+            value = values[-1] if key.level in ("epoch", "none") or names.is_held_out(key.name) else _late_mean(values)
+        metrics[key.name] = Metric(value=value, kind=kind, better=better, gate=asked and bool(better))
+    if not any(metric.gate and metric.kind == "quality" for metric in metrics.values()):
+        held_out = [name for name, metric in metrics.items() if metric.kind == "quality" and names.is_held_out(name)]
+        for name in sorted(held_out, key=lambda name: "test" not in name)[:MAX_GATES]:
+            metrics[name].gate = metrics[name].better is not None
+        if not held_out and loss and math.isfinite(late := _late_mean(found[loss].values.tolist())):
+            metrics["final_loss"] = Metric(value=late, better="lower", gate=True)
+    return metrics
+
+
+def kpi_value(records: Sequence[float]) -> float:
+    """As Paddle's continuous evaluation has it: the mean, less the first two records where there are more."""
+    kept = records[_SKIPPED_RECORDS:] or records
+    return sum(record / len(kept) for record in kept)
+
+
+def _late_mean(values: Sequence[float]) -> float:
+    late = values[-max(len(values) // 10, 1) :]
+    return sum(value / len(late) for value in late)

@@ -1,0 +1,182 @@
+"""A log as a run record, judged by the same `health` code as a notebook."""
+
+import math
+import sys
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from nightbook.checks import health
+from nightbook.checks.wording import number
+from nightbook.errors import NightbookError, UsageError, unknown
+from nightbook.logs import crashes, metrics, names, sources
+from nightbook.logs.scanner import Scanner
+from nightbook.logs.series import ORDER, Key, Series
+from nightbook.store.record import Better, Curve, Expectation, RunRecord, new_id
+
+MAX_CURVES = 8
+RECOVERY = 3  # points of the loss after an error, which show that the run went on
+LogVerdict = Literal["crashed", "nonfinite", "diverged", "not_learning", "healthy"]
+
+
+@dataclass(frozen=True)
+class Loss:
+    name: str | None = None
+    points: int = 0
+    first: float | None = None
+    last_finite: float | None = None
+
+
+@dataclass(frozen=True)
+class Log:
+    source: str
+    verdict: LogVerdict
+    message: str
+    first_bad_step: int | None
+    loss: Loss
+    series: dict[str, int]  # each name, with its number of points
+    notes: list[str]
+    record: RunRecord
+
+    def __str__(self) -> str:
+        lines = [f"{self.source}  {self.verdict.replace('_', ' ').upper()}  {self.message}", *self.notes]
+        return "\n".join(lines).replace("\n", "\n  ")
+
+
+class Reader:
+    """Takes a log as it grows. `loss` names the loss; `better` gives metrics' directions."""
+
+    def __init__(
+        self, loss: str | None = None, pattern: str | None = None, better: Mapping[str, Better] | None = None
+    ) -> None:
+        self._loss = names.normalised(loss) if loss else None
+        self._better = {names.normalised(name): way for name, way in (better or {}).items()}
+        self.scanner = Scanner(frozenset([*self._better, *filter(None, [self._loss])]), pattern)
+
+    def loss_so_far(self) -> tuple[str, Curve] | None:
+        key = metrics.loss_key(self.scanner.series, self._loss)
+        return (key.name, self.scanner.series[key].curve()[0]) if key else None
+
+    def result(self, source: str) -> Log:
+        self.scanner.close()
+        found = self.scanner.series
+        key = metrics.loss_key(found, self._loss)
+        record, notes = self._record(source, key)
+        progress = found[key] if key else max(found.values(), key=lambda series: series.count, default=None)
+        since = progress.rows[-RECOVERY, ORDER] if progress and len(progress.rows) >= RECOVERY else -1
+        late = sorted(event for event in self.scanner.events if event.order > since)
+        if crash := crashes.fatal(late):
+            record.status, record.error = "crashed", crashes.explained(crash)
+        elif survived := crashes.fatal(self.scanner.events):
+            notes.append(f"It went on after an error. {crashes.quoted(survived)}")
+        last = progress.rows[-1, ORDER] if progress else -1
+        if announced := next((event for event in late if event.sign == "nonfinite" and event.order >= last), None):
+            record.expectations["finite"] = Expectation(holds=False, message=crashes.quoted(announced))
+        counts = {other.name: found[other].count for other in sorted(found, key=lambda other: found[other].count)}
+        if not crash:
+            self._require_content(source, record, key, counts)
+        loss = Loss(key.name, found[key].count, float(found[key].values[0]), found[key].last_finite) if key else Loss()
+        return Log(source, *_verdict(record), loss, counts, notes, record)
+
+    def _record(self, source: str, key: Key | None) -> tuple[RunRecord, list[str]]:
+        found, now = self.scanner.series, datetime.now(UTC)
+        record = RunRecord(
+            id=new_id(now),
+            recipe=Path(source).name,
+            profile="log",
+            seed=0,
+            started=now,
+            status="finished",
+            kinds=["health"],
+        )
+        record.metrics = metrics.final_metrics(found, key, self._better)
+        notes = ["No series was taken for the loss. To name one: --loss NAME"]
+        if key:
+            record.loss, (record.curves[key.name], restarts) = key.name, found[key].curve()
+            notes = [f"Took {key.name} for the loss ({found[key].count:,} points). For another: --loss NAME"]
+            notes += [f"Its steps go back {restarts} times; what came last is judged."] if restarts else []
+            _add_unfinished_epoch(record.curves[key.name], found[key], found.get(Key(key.name, "partial")))
+            earlier = [k for k, series in found.items() if series.rows[-1, ORDER] < found[key].rows[0, ORDER]]
+            scores = [k.name for k in earlier if names.is_held_out(k.name) and k.name in record.metrics]
+            started = [f"{name} {number(record.metrics[name].value)}" for name in dict.fromkeys(scores)]
+            notes += [f"It started from {', '.join(started)}."] if started else []
+        for other in sorted(
+            found, key=lambda k: ("grad" not in k.name, not names.is_held_out(k.name), -found[k].count)
+        ):
+            if other.name not in record.curves and len(record.curves) < MAX_CURVES and _is_curve(other, found[other]):
+                record.curves[other.name] = _side_curve(other.name, found[other])
+        record.curves = {name: curve for name, curve in record.curves.items() if curve.steps}
+        return record, notes
+
+    def _require_content(self, source: str, record: RunRecord, key: Key | None, counts: Mapping[str, int]) -> None:
+        if self._loss and not key:
+            raise unknown(f"series of {source}", self._loss, counts)
+        for name in self._better:
+            if name not in counts:
+                raise unknown(f"metric of {source}", name, counts)
+        scores = any(metric.kind == "quality" for metric in record.metrics.values())
+        if not (key or scores or record.expectations or any(k.level == "kpi" for k in self.scanner.series)):
+            seen = f" It has the series {', '.join(list(counts)[-10:])}." if counts else ""
+            raise NightbookError(
+                f"{source} has no loss, no score and no crash, so there is nothing to judge.{seen} "
+                "Check that it is a training log in UTF-8, or give --loss NAME or --pattern REGEX."
+            )
+
+
+def read_log(
+    path: str | Path, *, loss: str | None = None, pattern: str | None = None, better: Mapping[str, Better] | None = None
+) -> Log:
+    """Read and judge a log: text, CSV, JSON, JSON Lines or TensorBoard events, also gzipped. `-` is standard input.
+
+    loss: the name of the series that is the loss, where the choice is wrong.
+    pattern: a regular expression whose groups are the values, and whose group `step` counts them.
+    """
+    reader, piped = Reader(loss, pattern, better), str(path) == "-"
+    source = "stdin" if piped else str(path).encode(errors="replace").decode()
+    file: Any
+    try:
+        with nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as file:
+            for piece in sources.pieces(file, source):
+                reader.scanner.feed(piece)
+    except OSError as error:
+        raise UsageError(f"{source} cannot be read: {error.strerror}. Give a log file.") from error
+    return reader.result(source)
+
+
+def _verdict(record: RunRecord) -> tuple[LogVerdict, str, int | None]:
+    found = [diagnosis for _, diagnosis in health.diagnoses(record)]
+    broken = next((diagnosis for diagnosis in found if diagnosis.verdict == "nonfinite"), None)
+    if record.error:
+        before = f"\nBefore that, {broken.message}" if broken else ""
+        return "crashed", record.error + before, broken.first_bad_step if broken else None
+    if not broken and "finite" in record.expectations:
+        return "nonfinite", record.expectations["finite"].message, None
+    first = broken or next(iter(found), None)
+    return (first.verdict, first.message, first.first_bad_step) if first else ("healthy", "It did not crash.", None)
+
+
+def _add_unfinished_epoch(curve: Curve, loss: Series, bar: Series | None) -> None:
+    """A progress bar's drawings do not count, unless the log ends on one that is not finite."""
+    if bar and bar.rows[-1, ORDER] > loss.rows[-1, ORDER] and not math.isfinite(bar.values[-1]):
+        curve.steps.append(curve.steps[-1] + 1)
+        curve.values.append(float(bar.values[-1]))
+
+
+def _is_curve(key: Key, series: Series) -> bool:
+    kind, better = names.meaning(key.name)
+    telling = (kind == "quality" and better) or key.name in ("lr", "learning_rate") or "grad_norm" in key.name
+    return bool(telling) and series.count > 1 and key.level not in ("kpi", "partial")
+
+
+def _side_curve(name: str, series: Series) -> Curve:
+    """Scores of no cases and parts of a loss are NaN in healthy runs. Only a held-out loss that stays so is kept."""
+    curve = series.curve()[0]
+    if "grad" in name or (names.is_held_out(name) and "loss" in name and not np.isfinite(curve.values[-2:]).any()):
+        return curve
+    points = [(step, value) for step, value in zip(curve.steps, curve.values, strict=True) if math.isfinite(value)]
+    return Curve(steps=[step for step, _ in points], values=[value for _, value in points])

@@ -1,0 +1,104 @@
+"""The points of one name in a log, in bounded memory, and their curve."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nightbook.logs.shapes import Numbers
+from nightbook.store.record import Curve
+
+# What counts the series' lines. `partial` is a progress bar that later lines complete.
+Level = Literal["step", "guessed", "epoch", "none", "kpi", "partial"]
+ORDER, EPOCH, STEP, VALUE, RANK, ORDINAL = range(6)
+
+
+class Key(NamedTuple):
+    name: str
+    level: Level
+
+
+@dataclass
+class Series:
+    """Past `limit` points it keeps every second one, and always the last and the first that are not finite."""
+
+    limit: int
+    count: int = 0
+    last_finite: float | None = None
+    rows: Numbers = field(default_factory=lambda: np.empty((0, 6)))
+    _stride: int = 1
+
+    @property
+    def values(self) -> Numbers:
+        return self.rows[:, VALUE]
+
+    def add(self, rows: Numbers, *, distinct_steps: bool, redrawn: bool) -> None:
+        """`rows` come in the log's order. Of several ranks the first speaks for all, unless another is not finite."""
+        rank = (self.rows if self.count else rows)[0, RANK]
+        rows = rows[(rows[:, RANK] == rank) | ~np.isfinite(rows[:, VALUE])]
+        if self.count:  # the last point may be drawn again
+            rows, self.rows, self.count = np.concatenate([self.rows[-1:], rows]), self.rows[:-1], self.count - 1
+        if distinct_steps or redrawn:
+            rows = _once_a_step(rows, redrawn)
+        rows[:, ORDINAL], rows[:, RANK] = np.arange(self.count, self.count + len(rows)), rank
+        self.count += len(rows)
+        if len(finite := rows[np.isfinite(rows[:, VALUE]), VALUE]):
+            self.last_finite = float(finite[-1])
+        self.rows = np.concatenate([self.rows, rows])
+        while self.count > self.limit * self._stride:
+            self._stride *= 2
+        if self._stride > 1:
+            bad = ~np.isfinite(self.values)
+            kept = (self.rows[:, ORDINAL] % self._stride == 0) | (bad & (bad.cumsum() <= 100))
+            kept[-5:] = True
+            self.rows = self.rows[kept]
+
+    def curve(self) -> tuple[Curve, int]:
+        """The curve on one rising count of steps, and how often the run went back.
+
+        Where it resumed, its new points replace the old. Where it began afresh, the curve does too.
+        """
+        steps, epochs = self._counts()
+        values, curve, shift, restarts = self.values.tolist(), Curve(), 0, 0
+        for index, (step, value) in enumerate(zip(steps, values, strict=True)):
+            new_epoch = index and epochs[index] > epochs[index - 1]
+            if index and step < steps[index - 1] + new_epoch:
+                if not new_epoch and steps[0] < step and not epochs[index] < epochs[index - 1]:
+                    while curve.steps and curve.steps[-1] >= step + shift:
+                        del curve.steps[-1], curve.values[-1]
+                    restarts += 1
+                elif not new_epoch and _begins_afresh(curve.values, value):
+                    curve, shift, restarts = Curve(), 0, restarts + 1
+                else:
+                    shift = curve.steps[-1] + (step == 0)
+            curve.steps.append(step + shift)
+            curve.values.append(value)
+        return curve, restarts
+
+    def _counts(self) -> tuple[list[int], list[float]]:
+        """The log's own steps where they count, else its epochs where each has one point, else the points' numbers."""
+        epochs, steps, plain = self.rows[:, EPOCH], self.rows[:, STEP], [math.nan] * len(self.rows)
+        for counts, needed, outer in ((steps, 0.5, epochs.tolist()), (epochs, 0.8, plain)):
+            usable = (np.abs(counts) < 2**53).all() and (counts == counts.round()).all()
+            if usable and (np.diff(counts) > 0).sum() >= needed * (len(counts) - 1):
+                return counts.astype(int).tolist(), outer
+        return self.rows[:, ORDINAL].astype(int).tolist(), plain
+
+
+def _once_a_step(rows: Numbers, keep_last: bool) -> Numbers:
+    counts, bad = np.nan_to_num(rows[:, [EPOCH, STEP]], nan=-1), ~np.isfinite(rows[:, VALUE])
+    group = np.concatenate([[0], (counts[1:] != counts[:-1]).any(1).cumsum()])
+    if group[-1] == len(rows) - 1:
+        return rows
+    order = np.lexsort((-rows[:, ORDER] if keep_last else rows[:, ORDER], ~bad, group))
+    return rows[order[np.diff(group[order], prepend=-1) > 0]]
+
+
+def _begins_afresh(before: list[float], value: float) -> bool:
+    """Whether a run whose step went back to its start is a new launch, and not just a new epoch."""
+    if not math.isfinite(value) or not math.isfinite(before[-1]):
+        return math.isfinite(value)
+    end = statistics.median(before[-5:])
+    return not 1 / 1.5 < before[0] / (end or math.nan) < 1.5 and abs(value - before[0]) < abs(value - end)

@@ -1,0 +1,88 @@
+"""Reading numbers in bulk. Lines that differ only in their digits have one shape, which is understood once."""
+
+import math
+import re
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nightbook.logs.fields import Field
+
+Numbers = NDArray[np.float64]
+Indices = NDArray[np.intp]
+# A number's first and last run of digits in its line, and how many bytes lie before and after; or its fixed value.
+Place = tuple[int, int, int, int] | float
+
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]|\xef\xbb\xbf")
+_RUN = 1  # the byte that stands for a run of digits
+_BREAKS = bytes.maketrans(b"\r\x08\x00\x01", b"\n\n  ")
+_IN_NAME = np.array([chr(byte).isascii() and (chr(byte).isalpha() or chr(byte) in "_@") for byte in range(256)])
+_WIDEST = 32
+
+
+class Chunk:
+    """Whole lines of a log. Each drawing of a progress bar is a line."""
+
+    def __init__(self, data: bytes) -> None:
+        self._raw = _COLOUR.sub(b"", data) if b"\x1b" in data or b"\xef" in data else data
+        self.data = self._raw.translate(_BREAKS)
+        self._bytes = np.frombuffer(self.data + bytes(_WIDEST), np.uint8)
+        view = self._bytes[:-_WIDEST]
+        self.ends = np.flatnonzero(view == ord("\n"))
+        self._begins = np.concatenate([[0], self.ends[:-1] + 1])
+        digit = (view - ord("0")) < 10
+        edges = np.flatnonzero(np.diff(digit, prepend=False))
+        starts, stops = edges[::2], edges[1::2]
+        named = (stops - starts <= 2) & _IN_NAME[view[starts - 1]]  # as in acc1 and top5: part of the shape
+        self._starts, self._stops = starts[~named], stops[~named]
+        self._first_run = np.searchsorted(self._starts, self._begins)
+        space, kept, outline = view == ord(" "), ~digit, view.copy()
+        kept[1:] &= ~(space[1:] & space[:-1])
+        kept[starts] = kept[stops[named] - 1] = True
+        outline[self._starts] = _RUN
+        self._shapes = outline[kept].tobytes().split(b"\n")[:-1]
+        self._real_breaks = np.cumsum(np.frombuffer(self._raw, np.uint8)[self.ends] == ord("\n"))
+
+    def by_shape(self) -> list[tuple[bytes, Indices]]:
+        """Each shape with its lines, in the order of their first ones."""
+        numbered = {shape: number for number, shape in enumerate(dict.fromkeys(self._shapes))}
+        numbers = np.fromiter(map(numbered.__getitem__, self._shapes), np.intp, len(self._shapes))
+        order, bounds = np.argsort(numbers, kind="stable"), [0, *np.bincount(numbers).cumsum().tolist()]
+        return [(shape, order[bounds[number] : bounds[number + 1]]) for shape, number in numbered.items()]
+
+    def line(self, index: int) -> bytes:
+        return self.data[self._begins[index] : self.ends[index]]
+
+    def file_lines(self, index: int) -> int:
+        """How many of the file's own lines end before line `index`."""
+        return int(self._real_breaks[index - 1]) if index else 0
+
+    def place_of(self, field: Field, index: int) -> Place:
+        """Where `field` of line `index` is in every line of that shape."""
+        start, end, base = self._begins[index] + field.start, self._begins[index] + field.end, self._first_run[index]
+        first, last = np.searchsorted(self._starts, start), np.searchsorted(self._starts, end) - 1
+        if first > last or b"#" in self.data[start:end]:
+            return _parsed(self.data[start:end])
+        return int(first - base), int(last - base), int(self._starts[first] - start), int(end - self._stops[last])
+
+    def numbers(self, place: Place, lines: Indices) -> Numbers:
+        if isinstance(place, float):
+            return np.full(len(lines), place)
+        runs = self._first_run[lines]
+        starts, ends = self._starts[runs + place[0]] - place[2], self._stops[runs + place[1]] + place[3]
+        lengths = (ends - starts)[:, None]
+        columns = np.arange(min(max(int(lengths.max()), 1), _WIDEST))
+        texts = (self._bytes[starts[:, None] + columns] * (columns < lengths)).view(f"S{len(columns)}")[:, 0]
+        if lengths.max() <= _WIDEST:
+            with suppress(ValueError), np.errstate(all="ignore"):
+                return texts.astype(float)
+        written = [self.data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        comma = b"" if all(re.fullmatch(rb"[1-9]\d{0,2},\d{3}", text) for text in written) else b"."
+        return np.array([_parsed(text.replace(b",", comma)) for text in written])
+
+
+def _parsed(text: bytes) -> float:
+    with suppress(ValueError):
+        return float(text)
+    return math.nan

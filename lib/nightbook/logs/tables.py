@@ -1,0 +1,60 @@
+"""Rows under a header: CSV with any usual separator, Markdown, and columns aligned with spaces."""
+
+import re
+from typing import NamedTuple
+
+from nightbook.logs import names
+from nightbook.logs.fields import NUMBER, Field, Fields
+
+_SEPARATORS = "\t;|,"
+_MAX_COLUMNS = 300
+_CELL = re.compile(
+    rf"""[\s"'\[]*+(\d++,\d++(?:e[-+]?\d++)?|{NUMBER})(?:/\d+|[ a-z%]{{0,3}})[\s"'\]:]*+""", re.IGNORECASE
+)
+_NO_HEADING = re.compile(r"^[-+]?[\d.]|[=:]\s*\S|[{}]")
+_BAR = re.compile(r":?\s++\d++%[|\s]")
+_LONG_NAMES = ("metric", "name", "key", "tag")
+
+
+class Header(NamedTuple):
+    separator: str
+    columns: tuple[str, ...]
+
+
+def header_in(text: str) -> Header | None:
+    separator = max(_SEPARATORS, key=text.count)
+    separator = separator if separator in text else " "
+    cells = [text[start:end].strip(' "') for start, end in _spans(text, separator)]
+    if not cells or len(cells) > _MAX_COLUMNS or any(_NO_HEADING.search(cell) for cell in cells):
+        return None
+    columns = tuple(names.normalised(cell.encode("latin-1").decode(errors="replace")) for cell in cells)
+    known = sum(names.role(name) != "value" or bool(names.meaning(name)[1]) for name in columns)
+    return Header(separator, columns) if known >= (2 if separator == " " and len(cells) > 1 else 1) else None
+
+
+def row_in(text: str, header: Header) -> Fields | None:
+    bar = _BAR.search(text) if header.separator == " " else None
+    spans = _spans(text[: bar.start()] if bar else text, header.separator)
+    if len(spans) != len(header.columns):
+        return None
+    cells = dict(zip(header.columns, spans, strict=True))
+    numbers = {name: found.span(1) for name, span in cells.items() if (found := _CELL.fullmatch(text, *span))}
+    if not numbers or (header.separator == " " and 3 * len(numbers) < 2 * len(cells)):
+        return None
+    words = {name: names.normalised(text[start:end]) for name, (start, end) in cells.items() if name not in numbers}
+    split = next((f"{names.HELD_OUT[word]}_" for word in words.values() if word in names.HELD_OUT), "")
+    fields = Fields(redrawn=bool(bar))
+    for name, span in numbers.items():
+        if name == "value":  # one metric a row
+            name = next((words[column] for column in _LONG_NAMES if words.get(column)), name)
+        if name:
+            fields.add(Field(split + name if names.role(name) == "value" else name, *span), text)
+    return fields
+
+
+def _spans(text: str, separator: str) -> list[tuple[int, int]]:
+    if separator == " ":
+        return [cell.span() for cell in re.finditer(r"\S+", text)]
+    mark = re.escape(separator)
+    spans = [cell.span(1) for cell in re.finditer(rf'(?:^|{mark})( *+"[^"]*+" *+|[^{mark}]*+)', f" {text}")]
+    return [(max(start - 1, 0), end - 1) for start, end in spans]

@@ -1,0 +1,65 @@
+"""An unchanged script as a recipe: its output is read as a log, and becomes the run's curves and metrics."""
+
+import math
+import re
+import shlex
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from nightbook.errors import NightbookError, UsageError
+from nightbook.logs.reading import Reader
+from nightbook.recording.command import execute
+from nightbook.recording.run import Run
+from nightbook.store.record import Better
+
+OUTPUT_FILE = "output.log"
+MIN_GATED_SECONDS = 1.0
+
+
+def run_script(
+    run: Run, command: str, *, loss: str = "", pattern: str = "", higher: Sequence[str] = (), lower: Sequence[str] = ()
+) -> None:
+    """Run the shell `command` in the suite's folder, and report what it prints to `run`. A NaN loss stops it.
+
+    In it, `{seed}`, `{device}` and `{out}`, a fresh folder, are filled in. They are also in its environment, as
+    NIGHTBOOK_SEED, NIGHTBOOK_DEVICE and NIGHTBOOK_OUT. For `loss` and `pattern`, see `read_log`. The metrics in
+    `higher` and `lower` gate, in that direction.
+    """
+    if not command.strip():
+        raise UsageError("The command is empty. Set it in the parameters cell, or with -p command TEXT.")
+    better: dict[str, Better] = {**dict.fromkeys(higher, "higher"), **dict.fromkeys(lower, "lower")}
+    reader = Reader(loss or None, pattern or None, better)
+    given = {"seed": str(run.seed), "device": run.device, "out": tempfile.mkdtemp(prefix="out-", dir=run.folder)}
+    filled = re.sub(r"(?<!\$)\{(seed|device|out)\}", lambda found: shlex.quote(given[found[1]]), command)
+    variables = {f"NIGHTBOOK_{name.upper()}": value for name, value in given.items()}
+    output = run.folder / OUTPUT_FILE
+    output.write_bytes(b"")
+    status, seconds = execute(filled, run.suite, variables, lambda data: _follow(run, reader, output, data))
+    try:
+        log = reader.result(OUTPUT_FILE)
+    except NightbookError:
+        if not status:
+            raise
+        last = output.read_bytes()[-500:].decode(errors="replace").strip()
+        raise NightbookError(f"The command ended with status {status}. The end of its output: {last}") from None
+    print(*log.notes, sep="\n")
+    # Unlike a bare log, a command says itself whether it crashed.
+    run.adopt(log.record, stopped=status is None or bool(status and log.verdict == "nonfinite"))
+    if status:
+        raise NightbookError(f"The command ended with status {status}. {log.record.error or f'See {OUTPUT_FILE}.'}")
+    run.speed(command_seconds=seconds, gate=seconds >= MIN_GATED_SECONDS)
+
+
+def _follow(run: Run, reader: Reader, output: Path, data: bytes) -> bool:
+    if not data:
+        return True
+    with output.open("ab") as file:
+        file.write(data)
+    reader.scanner.feed(data)
+    name, curve = reader.loss_so_far() or ("", None)
+    if curve is None:
+        run.progress(data.decode(errors="replace").strip().rpartition("\n")[2][-100:])
+        return True
+    run.show_curve(name, curve)
+    return all(map(math.isfinite, curve.values))

@@ -1,0 +1,28 @@
+"""The history as CSV."""
+
+import csv
+import json
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, TextIO
+
+from nightbook.store.history import COLUMNS
+
+
+def write_csv(rows: Iterable[tuple[Any, ...]], file: TextIO) -> None:
+    writer = csv.writer(file)
+    writer.writerow([*COLUMNS[:-1], "host", "machine", "versions"])
+    writer.writerows([*map(_cell, row[:-1]), *_facts(row[-1])] for row in rows)
+
+
+@lru_cache(maxsize=10_000)
+def _facts(stored: str) -> list[str]:
+    facts = json.loads(stored)
+    host, machine = facts.pop("host", ""), facts.pop("machine", "")
+    versions = "; ".join(f"{name} {fact}" for name, fact in facts.items() if not name.startswith("parameter "))
+    return [*map(_cell, (host, machine, versions))]
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

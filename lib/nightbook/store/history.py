@@ -1,0 +1,140 @@
+"""`history.sqlite`: every night's metrics, with what each run was made on. It outlives the nights' folders."""
+
+import json
+import math
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nightbook.errors import NightbookError
+from nightbook.store.record import RunRecord
+from nightbook.store.summary import RecipeVerdict
+
+HISTORY_FILE = "history.sqlite"
+VERSION = 1
+COLUMNS = ("night", "started", "recipe", "profile", "verdict", "overridden", "kind", "metric", "value", "facts")
+
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS runs (
+    id INTEGER PRIMARY KEY, night TEXT, started TEXT, recipe TEXT, profile TEXT, verdict TEXT, overridden INTEGER,
+    failures TEXT, facts TEXT
+);
+CREATE TABLE IF NOT EXISTS series (
+    id INTEGER PRIMARY KEY, recipe TEXT, profile TEXT, overridden INTEGER, kind TEXT, metric TEXT, scope TEXT,
+    gated INTEGER, UNIQUE (recipe, profile, overridden, kind, metric, scope)
+);
+CREATE TABLE IF NOT EXISTS points (series INTEGER, run INTEGER, value REAL, PRIMARY KEY (series, run)) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS runs_by_recipe ON runs (recipe, profile);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+class Series(NamedTuple):
+    recipe: str
+    profile: str
+    kind: str
+    metric: str
+    scope: str  # the kind of machine for speed, and the precision for quality
+    gated: bool
+    runs: tuple[int, ...]  # oldest first
+    values: tuple[float, ...]
+
+
+class Entry(NamedTuple):
+    night: str
+    started: str
+    facts: dict[str, str]
+
+
+@dataclass(frozen=True)
+class History:
+    """Runs with overridden parameters are kept, but only `rows` gives them."""
+
+    connection: sqlite3.Connection
+
+    def add(self, night: str, record: RunRecord, verdict: RecipeVerdict, overridden: bool) -> None:
+        key = record.recipe, record.profile, overridden
+        with self.connection as change:
+            run = change.execute(
+                "INSERT INTO runs (recipe, profile, overridden, night, started, verdict, failures, facts) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                (
+                    *key,
+                    night,
+                    record.started.isoformat(timespec="seconds"),
+                    verdict.verdict,
+                    json.dumps(verdict.failures),
+                    json.dumps(record.facts()),
+                ),
+            ).lastrowid
+            for name, metric in record.metrics.items():
+                scope = record.environment.machine if metric.kind == "speed" else record.precision
+                ((series,),) = change.execute(
+                    "INSERT INTO series (recipe, profile, overridden, kind, metric, scope, gated) "
+                    "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET gated = excluded.gated RETURNING id",
+                    (*key, metric.kind, name, scope, metric.gate),
+                ).fetchall()
+                if math.isfinite(metric.value):
+                    change.execute("INSERT INTO points VALUES (?, ?, ?)", (series, run, metric.value))
+
+    def recipes(self) -> list[str]:
+        return [recipe for (recipe,) in self.connection.execute("SELECT DISTINCT recipe FROM runs")]
+
+    def last_failures(self, recipe: str, profile: str) -> list[str]:
+        query = "SELECT failures FROM runs WHERE recipe = ? AND profile = ? AND NOT overridden ORDER BY id DESC LIMIT 1"
+        row = self.connection.execute(query, (recipe, profile)).fetchone()
+        return json.loads(row[0]) if row else []
+
+    def passing_nights(self, recipe: str, profile: str) -> list[str]:
+        """Newest first. A healthy night that had no baseline counts."""
+        query = (
+            "SELECT night FROM runs WHERE recipe = ? AND profile = ? AND NOT overridden "
+            "AND verdict IN ('passed', 'no_baseline') ORDER BY id DESC"
+        )
+        return [night for (night,) in self.connection.execute(query, (recipe, profile))]
+
+    def series(self, nights: int) -> Iterator[Series]:
+        """The last `nights` values of each metric."""
+        names = "SELECT id, recipe, profile, kind, metric, scope, gated FROM series WHERE NOT overridden ORDER BY 2, 3"
+        points = "SELECT run, value FROM points WHERE series = ? ORDER BY run DESC LIMIT ?"
+        for number, recipe, profile, kind, metric, scope, gated in self.connection.execute(names).fetchall():
+            if found := self.connection.execute(points, (number, nights)).fetchall():
+                runs, values = zip(*reversed(found), strict=True)
+                yield Series(recipe, profile, kind, metric, scope, bool(gated), runs, values)
+
+    def entry(self, run: int) -> Entry:
+        query = "SELECT night, started, facts FROM runs WHERE id = ?"
+        night, started, facts = self.connection.execute(query, (run,)).fetchone()
+        return Entry(night, started, json.loads(facts))
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """Every value, in the order of `COLUMNS`."""
+        return self.connection.execute(
+            "SELECT night, started, runs.recipe, runs.profile, verdict, runs.overridden, kind, metric, value, facts "
+            "FROM points JOIN runs ON runs.id = run JOIN series ON series.id = series"
+        )
+
+
+@contextmanager
+def opened(out: Path, *, create: bool = False) -> Iterator[History]:
+    """The history in the folder of the nights."""
+    path = out / HISTORY_FILE
+    if not create and not path.exists():
+        raise NightbookError(f"There is no history at {path}. Run a night first, or name its folder with --out.")
+    try:
+        with closing(sqlite3.connect(path, timeout=30)) as connection:
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
+                raise NightbookError(
+                    f"{path} has the newer format {version}; this release reads {VERSION}. Upgrade Nightbook."
+                )
+            if not version:
+                connection.executescript(_SCHEMA)
+            yield History(connection)
+    except sqlite3.Error as error:
+        raise NightbookError(f"{path} cannot be used: {error}. Check the disk, or move the file aside.") from error

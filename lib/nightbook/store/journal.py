@@ -1,0 +1,31 @@
+"""The points that a running job has logged, each written at once, so that a crash loses none."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from nightbook.store.record import Curve
+
+JOURNAL_FILE = ".curves"
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._file = (folder / JOURNAL_FILE).open("wb", buffering=0)
+        self._quoted: dict[str, str] = {}
+
+    def add(self, name: str, step: int, value: float) -> None:
+        quoted = self._quoted.get(name) or self._quoted.setdefault(name, json.dumps(name))
+        self._file.write(f"{step} {value!r} {quoted}\n".encode())
+
+
+def recover(folder: Path) -> dict[str, Curve]:
+    """The curves so far. A last line that was cut short is left out."""
+    curves: dict[str, Curve] = {}
+    with suppress(FileNotFoundError):
+        for line in (folder / JOURNAL_FILE).read_text().split("\n")[:-1]:
+            step, value, quoted = line.split(" ", 2)
+            curve = curves.get(quoted) or curves.setdefault(quoted, Curve())
+            curve.steps.append(int(step))
+            curve.values.append(float(value))
+    return {json.loads(quoted): curve for quoted, curve in curves.items()}

@@ -1,0 +1,64 @@
+"""A crontab line that runs a night, and the command that a night runs first."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from nightbook.errors import NightbookError, UsageError
+from nightbook.store.secrets import Redactor
+
+MAX_COMMAND = 998  # characters; Debian's cron refuses more
+FIRST_DEADLINE = 4 * 3600
+# Cron starts with a bare environment, and a night would run differently without these.
+_CARRIED = (
+    "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS", "NIGHTBOOK_CACHE", "HF_HOME",
+)  # fmt: skip
+_FIELDS = re.compile(r"@(hourly|daily|midnight|weekly|monthly)|([\w*,/-]+ +){4}[\w*,/-]+")
+
+
+def schedule(when: str) -> str:
+    """Cron's five fields for `HH:MM`, or `when` itself if it is in cron's form."""
+    if clock := re.fullmatch(r"([01]?\d|2[0-3]):([0-5]\d)", when.strip()):
+        return f"{int(clock[2])} {int(clock[1])} * * *"
+    if _FIELDS.fullmatch(when.strip()):
+        return when.strip()
+    raise UsageError(f"--at cannot be {when!r}. Give a time such as 02:30, or cron's five fields in quotes.")
+
+
+def line(when: str, suite: Path, arguments: Sequence[str]) -> str:
+    """`arguments` are those of `nightbook run`."""
+    carried = "".join(f"{name}={shlex.quote(os.environ[name])} " for name in _CARRIED if name in os.environ)
+    command = carried + shlex.join([sys.executable, "-m", "nightbook", "--suite", str(suite), "run", *arguments])
+    if re.search(r"[\n\r]|\\[\\%]", command):
+        raise UsageError("Cron would garble a line break or backslash in this command. Move that part into a script.")
+    command = command.replace("%", r"\%")
+    if len(command.encode()) > MAX_COMMAND:
+        raise UsageError(f"Cron takes {MAX_COMMAND} characters, and this has more. Move parameters into a profile.")
+    return f"{schedule(when)} {command}"
+
+
+def run_first(command: str, folder: Path) -> None:
+    """Run a shell command in `folder`, silently unless it fails. Its `python` and `pip` are ours."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    try:
+        done = subprocess.run(
+            command,
+            shell=True,
+            cwd=folder,
+            env=os.environ | {"PATH": path},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=FIRST_DEADLINE,
+        )
+    except subprocess.TimeoutExpired:
+        raise NightbookError(Redactor(os.environ)(f"`{command}` did not end in 4 hours. Run it by hand.")) from None
+    if done.returncode:
+        said = "\n".join(done.stdout.decode(errors="replace").splitlines()[-20:])
+        raise NightbookError(
+            Redactor(os.environ)(f"`{command}` ended with status {done.returncode}. Fix that:\n{said}")
+        )

@@ -1,0 +1,85 @@
+"""Speaking up: a message when a night needs a person, and a heartbeat for a monitor."""
+
+import logging
+import urllib.request
+from collections.abc import Sequence
+from http.client import HTTPException
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+from nightbook.errors import UsageError
+from nightbook.report import text
+from nightbook.report.recipe_page import REPORT_FILE
+from nightbook.store.summary import RecipeVerdict, Summary
+
+_MAX_ATTACHED = 3
+
+
+class Notifier:
+    """The addresses often hold a token, so no message repeats them. Each method returns what could not be sent."""
+
+    def __init__(self, urls: Sequence[str], heartbeat: str | None, report_url: str | None) -> None:
+        if heartbeat and urlsplit(heartbeat).scheme not in ("http", "https"):
+            raise UsageError("--heartbeat needs an address that begins with http:// or https://.")
+        self._heartbeat, self._report_url, self._services = heartbeat, report_url, None
+        if urls:
+            try:
+                import apprise
+            except ImportError as error:
+                raise UsageError("--notify needs Apprise. Install Nightbook's 'notify' extra.") from error
+            logging.getLogger("apprise").disabled = True
+            self._services = apprise.Apprise(asset=apprise.AppriseAsset(interpret_escapes=False))
+            for number, url in enumerate(urls, 1):
+                if not self._services.add(url):
+                    raise UsageError(
+                        f"Apprise does not understand --notify address {number}. See its list of services."
+                    )
+
+    def night(self, summary: Summary, folder: Path) -> list[str]:
+        """A night that passed is told of only if a recipe has recovered."""
+        if summary.verdict == "passed" and not any(recipe.recovered for recipe in summary.recipes):
+            return []
+        troubled = [recipe for recipe in text.gravest_first(summary) if recipe.verdict != "passed"]
+        new = [recipe for recipe in troubled if recipe.new_failures]
+        parts = {
+            "New": [_new_failures(recipe) for recipe in new],
+            "Problems": summary.problems,
+            "As before": [text.describe(recipe) for recipe in troubled if recipe not in new],
+            "Recovered": [recipe.name for recipe in summary.recipes if recipe.recovered],
+        }
+        link = self._report_url and f"{self._report_url.rstrip('/')}/{quote(folder.name)}/index.html"
+        paragraphs = ["\n".join([f"{title}:", *lines]) for title, lines in parts.items() if lines]
+        pages = [folder / "index.html", *(folder / recipe.name / REPORT_FILE for recipe in new[:_MAX_ATTACHED])]
+        title = f"Nightbook {text.label(summary.verdict)}" + (f", {len(new)} new" if new else "")
+        body = "\n\n".join([*paragraphs, f"Report: {link or pages[0]}"])
+        return self._send(title, body, "success" if summary.verdict == "passed" else "failure", [] if link else pages)
+
+    def trouble(self, why: str) -> list[str]:
+        """The night could not run, or not to its end."""
+        return self._send("Nightbook ERROR", why, "failure", [])
+
+    def beat(self) -> list[str]:
+        try:
+            if self._heartbeat:
+                urllib.request.urlopen(self._heartbeat, timeout=20).close()
+        except (OSError, ValueError, HTTPException) as error:
+            return [f"The heartbeat was not delivered ({getattr(error, 'reason', type(error).__name__)}). Check it."]
+        return []
+
+    def _send(self, title: str, body: str, mood: str, pages: list[Path]) -> list[str]:
+        if self._services is None:
+            return []
+        attached = [page.as_uri() for page in pages if page.exists()] or None
+        if self._services.notify(body, title, notify_type=mood, body_format="text", attach=attached):
+            return []
+        return ["A notification was not delivered. Try its address with: apprise -vv -b test URL"]
+
+
+def _new_failures(recipe: RecipeVerdict) -> str:
+    """As on the terminal, but led by a failure that is new."""
+    checks = sorted(recipe.checks, key=lambda check: check.label not in recipe.new_failures)
+    if recipe.verdict != "failed" or len(recipe.new_failures) == len(recipe.failures):
+        return text.describe(recipe)
+    return text.describe(
+        recipe.model_copy(update={"checks": checks, "message": f"{checks[0].kind}: {checks[0].message}"})
+    )
