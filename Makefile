@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint lab install
+.PHONY: run test lint lab gpu-check install
 
 run: $(INSTALLED)
 	$(BIN)/python run_all.py $(ARGS)
@@ -18,6 +18,9 @@ lint: $(INSTALLED)
 
 lab: $(INSTALLED)
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(ARGS)
+
+gpu-check: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 install: $(INSTALLED)
 

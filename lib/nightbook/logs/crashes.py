@@ -43,7 +43,7 @@ _EXPLANATIONS = {
     "Run a batch on the CPU to see which.",
     r"no kernel image|driver version|CUDA driver": "Install a build that fits this GPU and driver.",
     r"CUDA error|cudaSuccess|CUDNN_STATUS": "The GPU failed. Run with CUDA_LAUNCH_BLOCKING=1, and see dmesg.",
-    r"NCCL|Watchdog|Connection (closed|reset) by": "A rank lost the others. Look for the first that stopped or stalled.",
+    r"NCCL|Watchdog|Connection (closed|reset) by": "A rank lost the others. Look for the first that stalled.",
     r"No space left|quota exceeded": "The disk is full. Free some of it, or keep fewer checkpoints.",
     r"No module named|ImportError": "A package is missing or broken. Install it in this environment.",
     r"No such file|FileNotFound": "A file is missing. Check the path and the working directory.",

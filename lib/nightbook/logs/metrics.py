@@ -42,7 +42,8 @@ def final_metrics(found: Mapping[Key, Series], loss: Key | None, stated: Mapping
         kind, better = names.meaning(key.name)
         values = found[key].values[np.isfinite(found[key].values)].tolist()
         better, asked = stated.get(key.name, better), key.level == "kpi" or key.name in stated
-        if key.level == "partial" or not values or not (better or asked):
+        remark = key.level == "none" and found[key].count == 1 and names.is_prose(key.name)
+        if key.level == "partial" or remark or not values or not (better or asked):
             continue
         if key.level == "kpi":
             value = kpi_value(found[key].values.tolist())

@@ -27,8 +27,9 @@ _SETTING = re.compile(
 )
 _PLAIN = {
     "train", "training", "trn", "tr", "avg", "ave", "average", "mean", "running", "smoothed", "current", "cur", "step",
-    "batch", "minibatch", "iter", "epoch", "main", "metrics", "total", "all", "lm", "reduced", "the", "global",
+    "batch", "minibatch", "iter", "epoch", "main", "metrics", "total", "all", "lm", "reduced", "global",
 }  # fmt: skip
+_PROSE = {"the", "a", "my", "our", "i", "we", "is", "was", "to", "from", "than", "about", "around", "and", "but", "it"}
 _OBJECTIVES = {"cost", "nll", "ce", "xent", "crossentropy", "cross_entropy", "mse", "objective", "logloss"}
 _FASTER = re.compile(r"(^|_)(ips|wps|tps|fps|qps|throughput|tflops|per_s(ec|econd)?)(_|$)")
 _SLOWER = re.compile(r"(^|_)(duration|time|runtime|seconds|latency|elapsed?|memory|mem|(batch|reader)_cost)(_|$)")
@@ -52,6 +53,10 @@ def role(name: str) -> Role:
     ):
         return "value"
     return next((found for found, pattern in _COUNTERS.items() if pattern.search(name)), "value")
+
+
+def is_prose(name: str) -> bool:
+    return bool(_PROSE.intersection(name.split("_")))
 
 
 def is_held_out(name: str) -> bool:

@@ -11,8 +11,9 @@ _MAX_COLUMNS = 300
 _CELL = re.compile(
     rf"""[\s"'\[]*+(\d++,\d++(?:e[-+]?\d++)?|{NUMBER})(?:/\d+|[ a-z%]{{0,3}})[\s"'\]:]*+""", re.IGNORECASE
 )
-_NO_HEADING = re.compile(r"^[-+]?[\d.]|[=:]\s*\S|[{}]")
+_NO_HEADING = re.compile(r"^[-+]?[\d.]|[=:]\s*\S|[{}]|[:?!]$")
 _BAR = re.compile(r":?\s++\d++%[|\s]")
+_PAIR = re.compile(r"""[A-Za-z"'] ?[=:] ?[-\d]""")
 _LONG_NAMES = ("metric", "name", "key", "tag")
 
 
@@ -40,6 +41,8 @@ def row_in(text: str, header: Header) -> Fields | None:
     cells = dict(zip(header.columns, spans, strict=True))
     numbers = {name: found.span(1) for name, span in cells.items() if (found := _CELL.fullmatch(text, *span))}
     if not numbers or (header.separator == " " and 3 * len(numbers) < 2 * len(cells)):
+        return None
+    if len(numbers) == 1 and _PAIR.search(text):  # free text that happens to have as many commas
         return None
     words = {name: names.normalised(text[start:end]) for name, (start, end) in cells.items() if name not in numbers}
     split = next((f"{names.HELD_OUT[word]}_" for word in words.values() if word in names.HELD_OUT), "")

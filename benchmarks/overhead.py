@@ -1,0 +1,115 @@
+"""What Nightbook itself costs, each beside its peer in the same run. Run it on a quiet machine."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scratch import BIN, ENVIRONMENT, NIGHTBOOK, ROOT, cost, idle_suite, medians, seconds
+
+from nightbook.store import history
+
+NO_BASELINE = (4,)
+
+
+def idle(folder: Path) -> None:
+    suite = idle_suite(folder, 10)
+    seconds([NIGHTBOOK, "record", "--runs", 1, "--checks", "quality"], suite)
+    ours = seconds([NIGHTBOOK, "run"], suite) / 10
+    papermill = [BIN / "papermill", "notebooks/idle0.ipynb", "out.ipynb"]
+    theirs = sum(medians([papermill, [BIN / "jupyter", "nbconvert", "--to", "html", "out.ipynb"]], 5, suite))
+    print(f"an idle recipe: {ours:.2f} s; papermill and nbconvert: {theirs:.2f} s; {ours / theirs:.2f}x")
+
+
+def start(folder: Path) -> None:
+    (folder / "small.log").write_text("".join(f"step {step} loss {1 / (step + 1):.4f}\n" for step in range(100)))
+    verbs = [["--help"], ["list"], ["log", folder / "small.log"]]
+    pandas, *ours = medians([[sys.executable, "-c", "import pandas"], *([NIGHTBOOK, *verb] for verb in verbs)], 11)
+    for verb, taken in zip(verbs, ours, strict=True):
+        print(f"{verb[0]}: {taken:.2f} s; importing pandas: {pandas:.2f} s; {taken / pandas:.2f}x")
+
+
+def scale(folder: Path) -> None:
+    few, many = (cost([NIGHTBOOK, "run"], idle_suite(folder / str(count), count), NO_BASELINE) for count in (5, 50))
+    print(
+        f"50 recipes against 5: {many.seconds / few.seconds:.1f}x the time, "
+        f"{many.megabytes / few.megabytes:.2f}x the memory"
+    )
+
+
+def index(folder: Path) -> None:
+    """A whole night of one idle recipe, with and without 10 years of 1,000 metrics behind it."""
+    suite, nights, generator = idle_suite(folder, 1), 3650, np.random.default_rng(0)
+    without = seconds([NIGHTBOOK, "run", "--out", "fresh"], suite, NO_BASELINE)
+    (suite / "runs").mkdir()
+    with history.opened(suite / "runs", create=True) as past, past.connection as change:
+        runs = ((night, f"night-{night}") for night in range(nights))
+        change.executemany("INSERT INTO runs VALUES (?, ?, '', 'old', 'quick', 'passed', 0, '[]', '{}')", runs)
+        for series in range(1000):
+            change.execute(
+                "INSERT INTO series VALUES (?, 'old', 'quick', 0, 'quality', ?, '', 1)", (series, f"m{series}")
+            )
+            values = generator.normal(100 + 4 * (generator.random(nights) < 0.003).cumsum()).tolist()
+            change.executemany("INSERT INTO points VALUES (?, ?, ?)", ((series, *point) for point in enumerate(values)))
+    taken = seconds([NIGHTBOOK, "run"], suite, NO_BASELINE)
+    size = (suite / "runs" / "latest" / "index.html").stat().st_size / 1e6
+    print(
+        f"10 years of 1,000 metrics add {taken - without:.1f} s to a night of {without:.1f} s; "
+        f"the index has {size:.2f} MB"
+    )
+
+
+def data(folder: Path) -> None:
+    (folder / "set" / "class").mkdir(parents=True)
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (375, 500, 3), np.uint8)).save(folder / "one.jpg")
+    for number in range(5000):
+        shutil.copy(folder / "one.jpg", folder / "set" / "class" / f"{number}.jpg")
+    ENVIRONMENT["NIGHTBOOK_CACHE"] = str(folder / "cache")
+    first, second = (seconds([NIGHTBOOK, "data", folder / "set"]) for _ in range(2))
+    print(f"5,000 images: first look {first:.2f} s; second {second:.2f} s; {second / first:.2f}x")
+
+
+def logs(folder: Path) -> None:
+    line = "2031-01-02 03:04:05,678 INFO epoch: 1 iter: {} lr: 0.001000 loss: {:.5f} acc: {:.4f} time: 0.283 s\n"
+    makers: dict[str, Callable[[int], str]] = {
+        "metric lines": lambda at: "".join(
+            line.format(n, 1 + 1e4 / (n + 1e4), n % 97 / 97) for n in range(at, at + 10_000)
+        ),
+        "one line": lambda at: "loss 1.5 x" * 100_000,
+    }
+    for name, make in makers.items():
+        for megabytes in (100, 1000):
+            with (folder / "big.log").open("w") as file:
+                for block in range(10**9):
+                    if file.tell() >= megabytes * 1e6:
+                        break
+                    file.write(make(block * 10_000))
+            taken = cost([NIGHTBOOK, "log", folder / "big.log"])
+            print(
+                f"{megabytes} MB, {name}: {taken.seconds:.1f} s, "
+                f"{megabytes / taken.seconds:.0f} MB/s, {taken.megabytes:.0f} MB held"
+            )
+
+
+def suite(folder: Path) -> None:
+    ENVIRONMENT["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    for name, options in {"cold": [], "warm": [], "--checks replay": ["--checks", "replay"]}.items():
+        taken = cost([sys.executable, ROOT / "run_all.py", "--out", folder / "runs", *options])
+        print(f"the five quick recipes, {name}: {taken.seconds:.0f} s, {taken.megabytes:.0f} MB held", flush=True)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (idle, start, scale, index, data, logs, suite)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default, all")
+    for name in parser.parse_args().parts or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main()

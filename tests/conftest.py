@@ -1,0 +1,29 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import Project
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and so would ours
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("NIGHTBOOK_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("NIGHTBOOK_SUITE", raising=False)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "suite")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("NIGHTBOOK_TEST_DATA"):
+        pytest.skip("NIGHTBOOK_TEST_DATA does not name the folder with others' logs and data sets")
+    return Path(os.environ["NIGHTBOOK_TEST_DATA"])

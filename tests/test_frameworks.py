@@ -1,0 +1,100 @@
+"""Other frameworks, as docs/writing-a-recipe.md shows them. Install them, then: make test ARGS="-m frameworks" """
+
+import pytest
+
+pytestmark = pytest.mark.frameworks
+
+LIGHTNING = """
+import lightning, torch
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1))
+    def forward(self, inputs):
+        return self.layers(inputs)
+    def training_step(self, batch):
+        return (self(batch) - batch[:, :1]).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01 * level)
+
+class Log(lightning.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        run.log(trainer.global_step, loss=outputs["loss"])
+
+def train(steps):
+    trainer = lightning.Trainer(max_steps=steps, callbacks=[Log()], logger=False, enable_checkpointing=False)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(256, 4), 16, shuffle=True))
+
+run.replay(train, 3)
+train(60)
+"""
+TRAINER = """
+import torch, transformers
+
+class Log(transformers.TrainerCallback):
+    def on_log(self, args, state, control, logs, **kwargs):
+        if "loss" in logs:
+            run.log(state.global_step, loss=logs["loss"])
+
+def train(steps):
+    config = transformers.GPT2Config(vocab_size=20, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    rows = [{"input_ids": words, "labels": words} for words in (torch.arange(8) + torch.randint(12, (64, 1)))]
+    options = transformers.TrainingArguments(
+        run.folder / "out", max_steps=steps, logging_steps=1, learning_rate=0.01 * level, seed=run.seed
+    )
+    transformers.Trainer(transformers.GPT2LMHeadModel(config), options, train_dataset=rows, callbacks=[Log()]).train()
+
+run.replay(train, 3)
+train(60)
+"""
+JAX = """
+import jax
+weights, gradient = jax.random.normal(jax.random.key(seed), (50,)), jax.jit(jax.value_and_grad(lambda w: (w**2).mean()))
+for step in range(60):
+    loss, change = gradient(weights)
+    weights -= level * change
+    run.log(step, loss=loss)
+run.result(final=loss, better="lower")
+assert "torch" not in sys.modules
+"""
+PADDLE = """
+import sys, paddle
+paddle.seed(int(sys.argv[1]))
+model = paddle.nn.Linear(20, 1)
+optimizer = paddle.optimizer.SGD(float(sys.argv[2]), parameters=model.parameters())
+for step in range(40):
+    inputs = paddle.randn([256, 20])
+    loss = paddle.nn.functional.mse_loss(model(inputs), inputs.sum(1, keepdim=True))
+    loss.backward()
+    optimizer.step()
+    optimizer.clear_grad()
+    print(f"Pass 0, batch {step}, loss {float(loss)}")
+print(f"kpis\\ttrain_cost\\t{float(loss)}")
+"""
+
+
+@pytest.mark.parametrize("loop", [LIGHTNING, TRAINER], ids=["lightning", "trainer"])
+def test_a_trainers_loop_is_logged_and_replayed(project, loop):
+    project.recipe("toy", loop)
+    project("record", "--checks", "replay")
+    project("run", "--require", "replay")
+    assert len(project.record("toy").curves["loss"].values) == 60
+    output = project("run", "--checks", "replay", "-p", "level", 1.001, code=1)
+    assert "step 0, update of" in output
+    assert "0.1% larger" in output
+
+
+def test_jax(project):
+    project.recipe("toy", JAX)
+    project("record", "--runs", 5)
+    project("run", "--require", "quality")
+    assert "quality: final" in project("run", "-p", "level", 0.2, code=1)
+
+
+def test_a_paddle_script(project):
+    project.write("train.py", PADDLE)
+    project("new", "job", "--command", "python train.py {seed} 0.02")
+    project("record", "--runs", 5, "--checks", "quality")
+    project("run")
+    assert "quality: train_cost" in project("run", "-p", "command", "python train.py {seed} 0.005", code=1)

@@ -1,0 +1,117 @@
+import json
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, record
+
+from nightbook.errors import NightbookError, UsageError
+from nightbook.store import files, journal, known, parameters
+from nightbook.store.baseline import ReplayBaseline, RunsBaseline
+from nightbook.store.record import RunRecord
+from nightbook.store.secrets import Redactor
+from nightbook.store.suite import Suite
+
+
+@given(st.lists(st.floats(), max_size=20), st.text(st.characters(codec="utf-8")))
+def test_a_record_reads_back_as_it_was_written(tmp_path_factory, values, error):
+    path, written = tmp_path_factory.getbasetemp() / "run.json", record(loss=values).model_copy(update={"error": error})
+    files.write(path, written)
+    json.loads(path.read_text(), parse_constant=pytest.fail)
+    assert files.read(path, RunRecord).model_dump_json() == written.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"format": 2}', "newer format 2"),
+        ('{\n<<<<<<< HEAD\n"format": 1\n=======\n>>>>>>> main\n}', "merge conflict"),
+        ('{"format": 1, "rec', "cannot be read"),
+        ("[]", "no format version"),
+        ('{"format": 1}', "damaged at recorded"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, text, words):
+    (tmp_path / "quality.json").write_text(text)
+    with pytest.raises(NightbookError, match=f"quality.json.*{words}"):
+        files.read(tmp_path / "quality.json", RunsBaseline)
+
+
+@pytest.mark.parametrize(
+    ("default", "typed", "value"),
+    [
+        (0.1, "1e-4", 1e-4),
+        (0.1, 2, 2.0),
+        (3, "1e3", 1000),
+        (True, "false", False),
+        ("small", 7, "7"),
+        ([1], "10, 16", [10, 16]),
+        ((0.9, 0.99), "(0.5, 1e-3)", [0.5, 0.001]),
+        (["a"], "[vgg, resnet]", ["vgg", "resnet"]),
+        (None, "3", 3),
+    ],
+)
+def test_a_value_takes_its_defaults_type(default, typed, value):
+    found = parameters.converted({"x": typed}, {"x": default}, "toy")["x"]
+    assert (found, type(found)) == (value, type(value))
+
+
+@pytest.mark.parametrize(("default", "typed"), [(3, "2.5"), (0.1, "fast"), (True, "maybe"), ([1], "a,b")])
+def test_a_value_that_does_not_fit_is_refused(default, typed):
+    with pytest.raises(UsageError, match="same type as its default"):
+        parameters.converted({"x": typed}, {"x": default}, "toy")
+
+
+def test_secrets_are_hidden_and_other_text_is_not():
+    hide = Redactor({"HF_TOKEN": "hf_abcdef", "PATH": "/usr/bin"}, {"db_password": "s3cret!", "eos_token": "</end>"})
+    assert hide("hf_abcdef s3cret! /usr/bin </end>") == "[hidden] [hidden] /usr/bin </end>"
+    assert hide({"api_key": "x", "url": "pg://me:pw@db/x"}) == {"api_key": "[hidden]", "url": "pg://me:[hidden]@db/x"}
+
+
+def test_the_journal_drops_only_a_cut_line(tmp_path):
+    writer = journal.Journal(tmp_path)
+    writer.add('a "b"\n', 0, 1.5)
+    writer.add('a "b"\n', 1, math.inf)
+    with (tmp_path / journal.JOURNAL_FILE).open("a") as file:
+        file.write("2 0.")
+    assert journal.recover(tmp_path)['a "b"\n'].values == [1.5, math.inf]
+
+
+def test_known_failures_read_as_people_type_them(project):
+    project.recipe("toy")
+    text = (
+        '\ufeff# ours\r\n- Recipe: toy\r\n  CHECK: "quality: error"\r\n\r\n  reason: 123\r\n  expires: "2031-01-02"\r\n'
+    )
+    (project.root / known.KNOWN_FILE).write_bytes(text.encode())
+    (entry,) = known.load(Suite(project.root))
+    assert (entry.check, entry.reason, str(entry.expires)) == ("quality: error", "123", "2031-01-02")
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        ("{recipe: toy, check: a, reason: b}", "expires"),
+        ("{recipe: toy, check: a, reason: b, expires: 01/02/2031}", "expires"),
+        ("{recipe: toy, check: a, reason: b, expires: 2031-13-01}", "not valid YAML"),
+        ("{recipe: tyo, check: a, reason: b, expires: 2031-01-01}", "Did you mean 'toy'"),
+    ],
+)
+def test_a_bad_known_failure_is_refused(project, entry, words):
+    project.recipe("toy")
+    project.write(known.KNOWN_FILE, f"- {entry}")
+    with pytest.raises(UsageError, match=words):
+        known.load(Suite(project.root))
+
+
+@pytest.mark.parametrize("recipe", Suite(ROOT).recipes())
+def test_our_recipes_are_whole(recipe):
+    suite, folder = Suite(ROOT), Suite(ROOT).baselines(recipe, "quick")
+    assert {"profile", "seed", "device", "data", "lr"} <= suite.defaults(recipe).keys()
+    assert all(suite.profile(recipe, profile) for profile in {"bench", "full", *suite.profiles(recipe)[1:]})
+    assert not any(cell.get("outputs") for cell in json.loads(suite.notebook(recipe).read_text())["cells"])
+    quality = files.read(folder / "quality-float32.json", RunsBaseline)
+    assert [run.seed for run in quality.runs] == list(range(10))
+    assert quality.parameters | {"seed": 0} == suite.defaults(recipe)
+    assert files.read(folder / "replay.json", ReplayBaseline).trace.unchecked == 0
+    assert (folder / "replay.json").stat().st_size <= 200_000

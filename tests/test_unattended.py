@@ -1,0 +1,132 @@
+"""Cron, notifications, known failures and pruning."""
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from support import BIN, SCORE, Project, wait_for
+
+
+@pytest.fixture
+def server():
+    """On loopback. It keeps each request's path and body."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append((self.path, self.rfile.read(int(self.headers.get("Content-Length", 0)))))
+            self.send_response(500 if "broken" in self.path else 200)
+            self.end_headers()
+
+        do_GET = do_POST
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as listening:
+        threading.Thread(target=listening.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{listening.server_port}", requests
+        listening.shutdown()
+
+
+def test_new_failures_are_told_first_and_a_green_night_is_silent(project, server):
+    address, requests = server
+    options = ["--notify", f"json://{address}/tell", "--heartbeat", f"http://{address}/beat", "--keep", 2]
+    for name in ("alpha", "omega"):
+        project.recipe(name, f'run.result(size=float(open("../{name}.txt").read()), at_most=5)', SCORE)
+        project.baseline(name)
+
+    def night(alpha, omega, code, *more):
+        project.write("alpha.txt", str(alpha))
+        project.write("omega.txt", str(omega))
+        requests.clear()
+        output = project("run", "--quiet", "--checks", "quality", *options, *more, code=code)
+        assert [path for path, _ in requests].count("/beat") == 1
+        assert bool(output) == bool(code)
+        return [json.loads(body) for path, body in requests if path == "/tell"]
+
+    assert night(1, 1, 0) == []
+    (told,) = night(9, 1, 1, "--report-url", "https://reports.example/runs/")
+    assert f"https://reports.example/runs/{project.latest.resolve().name}/index.html" in told["message"]
+    (told,) = night(9, 9, 1)
+    assert told["title"] == "Nightbook FAILED, 1 new"
+    assert told["message"].index("omega") < told["message"].index("As before") < told["message"].index("alpha")
+    assert b"omega" in base64.b64decode(told["attachments"][0]["base64"])
+    project.write("known_failures.yaml", "- {recipe: alpha, check: size limit, reason: upstream, expires: 2999-01-01}")
+    (told,) = night(9, 1, 0)
+    assert "Recovered" in told["message"]
+    assert "Known: size limit" in project.verdicts()["alpha"].message
+    assert len(list(project.root.glob("runs/20*"))) == 2
+    assert "4 nights" in project("history", "alpha")
+
+
+def test_a_failed_first_command_is_told_and_sends_no_heartbeat(project, server):
+    address, requests = server
+    project.recipe("toy")
+    options = ["--notify", f"json://{address}/tell", "--heartbeat", f"http://{address}/beat"]
+    assert "cannot pull" in project("run", "--before", "echo cannot pull; exit 7", *options, code=3)
+    ((path, body),) = requests
+    assert (path, "status 7" in json.loads(body)["message"]) == ("/tell", True)
+
+
+def test_a_message_that_is_not_delivered_is_said_without_its_address(project, server):
+    project.recipe("toy")
+    output = project(
+        "run", "--notify", f"json://{server[0]}/broken", "--heartbeat", f"http://{server[0]}/broken", code=4
+    )
+    assert "notification was not delivered" in output
+    assert "heartbeat was not delivered" in output
+    assert server[0] not in output
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--notify", "nonsense"], ["--heartbeat", "file:///x"], ["--at", "25:00"], ["tyo"], ["--before", "a\nb"]],
+)
+def test_cron_refuses_what_would_fail_at_night(project, arguments):
+    project.recipe("toy")
+    assert "--quiet" not in project("cron", *arguments, code=2)
+
+
+def test_recent_passing_nights_become_the_speed_baseline(project):
+    project.recipe("toy", SCORE, "run.speed(step_ms=10 * level)")
+    project.baseline("toy")
+    for arguments in ([], [], ["-p", "level", 1.001]):
+        project("run", *arguments)
+    assert "has 2 passing nights" in project("accept", "--nights", 3)
+    speed = project.stored("toy", f"speed-{project.record('toy').environment.machine}")
+    assert [run.metrics for run in speed.runs] == [{"step_ms": 10}] * 2
+    assert len(project.stored("toy").runs) == 10
+
+
+def test_both_jobs_run_under_debians_cron(tmp_path):
+    cron = shutil.which("cron", path="/usr/sbin")
+    if not cron or os.geteuid() or subprocess.run(["unshare", "-m", "true"]).returncode:
+        pytest.skip("it needs Debian's cron, and root to give it folders of its own")
+    project = Project(tmp_path / "it's 100% ours")
+    project.recipe("toy", "assert open('../first').read() == '50%\\n'", SCORE)
+    project.baseline("toy")
+    bare = Project(tmp_path / "bare")
+    bare.recipe("toy")
+    bare.baseline("toy")
+    line = project("cron", "--at", "* * * * *", "--before", "echo 50% | tee first").strip()
+    assert "--device cpu" in line or "--device cuda" in line
+    papermill = f"cd {bare.root} && PATH={BIN}:$PATH papermill --log-level ERROR --no-progress-bar"
+    papermill += " notebooks/toy.ipynb out.ipynb"
+    project.write(
+        "crontab",
+        f"{line} >{tmp_path}/said 2>&1; echo $? >{tmp_path}/a\n"
+        f"* * * * * ({papermill}) >{tmp_path}/said-bare 2>&1; echo $? >{tmp_path}/b\n",
+    )
+    private = "for place in /run /etc/cron.d /var/spool/cron/crontabs; do mount -t tmpfs none $place; done"
+    script = f"{private}; mount --bind /dev/null /etc/crontab; crontab crontab && exec {cron} -f"
+    with subprocess.Popen(["unshare", "-m", "sh", "-ec", script], cwd=project.root) as daemon:
+        try:
+            wait_for(lambda: all((tmp_path / name).exists() and (tmp_path / name).read_text() for name in "ab"), 150)
+        finally:
+            daemon.terminate()
+    assert [(tmp_path / name).read_text() for name in ("a", "b", "said", "said-bare")] == ["0\n", "0\n", "", ""]
+    assert project.summary().verdict == "passed"
+    assert "PASSED" in (bare.root / "out.ipynb").read_text()
