@@ -46,6 +46,7 @@ def test_a_kernel_that_breaks(project, fault, words):
     project.recipe("toy", SPAWN, f"{CURVE}\n{fault}")
     project("run", code=3)
     assert_clean_error(project, words)
+    assert ("in string_at" in (project.latest / "toy" / "kernel.log").read_text()) == (words == "SIGSEGV")
 
 
 def test_one_deadline_covers_all_cells(project):

@@ -25,9 +25,7 @@ def page():
 
 
 def test_reports_need_no_network_fit_a_phone_and_keep_markup_as_text(project, page):
-    hostile = (
-        "from IPython.display import HTML\ndisplay(HTML(note))\nrun.log(0, **{note: 1})\nrun.result(**{note: 1})"
-    )
+    hostile = "from IPython.display import HTML\ndisplay(HTML(note))\nrun.log(0, **{note: 1})\nrun.result(**{note: 1})"
     project.recipe("a_passes")
     project.recipe("z_fails", CURVE, SCORE, hostile, "run.expect(note, False, note)", parameters=f"note = {MARKUP!r}")
     project.baseline("a_passes")

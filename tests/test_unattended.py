@@ -113,8 +113,8 @@ def test_both_jobs_run_under_debians_cron(tmp_path):
     bare.baseline("toy")
     line = project("cron", "--at", "* * * * *", "--before", "echo 50% | tee first").strip()
     assert "--device cpu" in line or "--device cuda" in line
-    papermill = f"cd {bare.root} && PATH={BIN}:$PATH papermill --log-level ERROR --no-progress-bar"
-    papermill += " notebooks/toy.ipynb out.ipynb"
+    papermill = f"cd {bare.root} && PATH={BIN}:$PATH papermill"
+    papermill += " notebooks/toy.ipynb out.ipynb >out.log 2>&1 || (cat out.log; false)"
     project.write(
         "crontab",
         f"{line} >{tmp_path}/said 2>&1; echo $? >{tmp_path}/a\n"

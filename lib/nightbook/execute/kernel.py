@@ -33,6 +33,7 @@ def _manager(job: Job, sockets: str, started: list[Any]) -> type[AsyncKernelMana
         @property
         def kernel_spec(self) -> KernelSpec:
             argv = [job.python, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--HistoryManager.enabled=False"]
+            argv.append("--IPKernelApp.capture_fd_output=False")  # else the last words of a crash die with the kernel
             return KernelSpec(argv=argv, language="python", display_name="Nightbook")
 
     return Manager
@@ -98,7 +99,3 @@ def main() -> None:
     # A socket's path has at most about 100 characters, which a TMPDIR may already use up.
     with tempfile.TemporaryDirectory(prefix="nightbook-", dir="/tmp") as sockets:
         (job.folder / ERROR_FILE).write_text(_execute(job, sockets), errors="replace")
-
-
-if __name__ == "__main__":
-    main()

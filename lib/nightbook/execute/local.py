@@ -41,7 +41,7 @@ def run(
     started = datetime.now(UTC)
     with (job.folder / LOG_FILE).open("wb") as log:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "nightbook.execute.kernel"],
+            [sys.executable, "-P", "-m", "nightbook.execute"],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.STDOUT,

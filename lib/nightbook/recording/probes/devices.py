@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.autograd.profiler import profile
+from torch.compiler import config as compiler_config
 
 
 def problem_with(device: str) -> str:
@@ -26,6 +27,9 @@ def prepare(device: str, seed: int, precision: str | None) -> None:
     torch.manual_seed(seed)
     if device == "cpu":
         _keep_freed_memory()
+        # Inductor's cache does not tell instruction sets apart, and code for one crashes when it is built for another.
+        capability = torch.backends.cpu.get_cpu_capability()
+        compiler_config.cache_key_tag = compiler_config.cache_key_tag.removesuffix(capability) + capability
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     if precision is not None:
