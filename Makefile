@@ -17,7 +17,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 lab: $(INSTALLED)
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab --allow-root $(ARGS)
 
 gpu-check: $(INSTALLED)
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)

@@ -129,6 +129,15 @@ def test_only_a_bars_last_drawing_counts(read):
     assert read(lines(bars) + "1/2 [=====>.....] - ETA: 1s - loss: nan").verdict == "nonfinite"
 
 
+@pytest.mark.parametrize(
+    "content", ["step,loss\n1,0.5\n2,#DIV/0!\n", 'step\u00a01 loss\u00a00.5\n\n{"step": 2, "loss": null}']
+)
+def test_a_loss_that_is_no_number_is_not_dropped_in_silence(read, content):
+    log = read(content)
+    assert losses_of(log) == [0.5]
+    assert "Check that it was no NaN. Line 3" in str(log)
+
+
 def test_a_nan_on_any_rank_counts(read):
     assert read(lines("[rank0] step {s} loss {l}") + "[rank1] step 6000 loss nan\n").first_bad_step == 6000
 

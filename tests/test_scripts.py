@@ -97,6 +97,6 @@ def test_logs_become_a_baseline_unless_one_is_unhealthy(script):
 def test_paddles_own_files(script, real_data):
     script("import", "job", real_data / "paddle_ce", "--device", "cpu")
     assert script.stored("job").runs[0].metrics == pytest.approx(
-        {"qat_mobilenet_test_acc1": 0.7105, "lstm_language_model_static_loss_card1": 405.9446, "train_cost": 2.495897},
+        {"qat_mobilenet_test_acc1": 0.7105, "lstm_language_model_static_loss_card1": 405.9446, "train_cost": 2.490144},
         rel=1e-5,
     )

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import pytest
 from hypothesis import given
@@ -67,6 +68,15 @@ def test_secrets_are_hidden_and_other_text_is_not():
     hide = Redactor({"HF_TOKEN": "hf_abcdef", "PATH": "/usr/bin"}, {"db_password": "s3cret!", "eos_token": "</end>"})
     assert hide("hf_abcdef s3cret! /usr/bin </end>") == "[hidden] [hidden] /usr/bin </end>"
     assert hide({"api_key": "x", "url": "pg://me:pw@db/x"}) == {"api_key": "[hidden]", "url": "pg://me:[hidden]@db/x"}
+
+
+def test_secrets_inside_a_command_a_mapping_or_a_cell_are_hidden():
+    command = (
+        "WANDB_KEY=abcdef1 train --hf-token abcdef2 --url 'h/?a=1&token=abcdef3' --lr 0.00001 --pad-token <padding>"
+    )
+    hide = Redactor({"command": command, "hub": {"password": "abcdef4"}})
+    assert hide(command + " abcdef4") == re.sub(r"abcdef\d", "[hidden]", command + " abcdef4")
+    assert hide('password = "abc"  # ours\nname = "abc"') == 'password = "[hidden]"  # ours\nname = "abc"'
 
 
 def test_the_journal_drops_only_a_cut_line(tmp_path):

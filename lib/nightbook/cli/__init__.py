@@ -1,5 +1,6 @@
 """The command line. Each verb imports its work only when it is called, so that help and `list` start quickly."""
 
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -52,6 +53,8 @@ def _nightbook(context: typer.Context, suite: options.SuiteFolder = None) -> Non
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     for ending in (signal.SIGTERM, signal.SIGHUP):  # these unwind as Ctrl-C does
         if signal.getsignal(ending) is not signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)

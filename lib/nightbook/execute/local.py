@@ -115,7 +115,7 @@ def _redact(log: Path, hide: Redactor) -> None:
 
 def _final_record(job: Job, started: datetime, error: str) -> RunRecord:
     """What the notebook recorded, with how it ended. The executed notebook is never asked: it can look fine."""
-    hide, path = Redactor(os.environ, job.parameters), job.folder / RECORD_FILE
+    hide, path = job.redactor(), job.folder / RECORD_FILE
     record = RunRecord(
         id=new_id(started),
         recipe=job.recipe,

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-# A cause says why; an ending only that it died. `ignored` is Python's note that the next traceback does not matter.
-Sign = Literal["cause", "ending", "nonfinite", "ignored"]
+# A cause says why; an ending only that it died. `ignored` is Python's note that the next traceback does not matter,
+# and `unread` a loss that is no number.
+Sign = Literal["cause", "ending", "nonfinite", "ignored", "unread"]
 
 _HARMLESS = re.compile(
     r"\bWARN(ING)?\b|Warning\b|(^|\[)W\d+ |^\s*(File \"|raise |except |print\(|#|\+)|\b(retry|retrying)\b"
@@ -73,7 +74,7 @@ def fatal(events: Sequence[Event]) -> Event | None:
     for event in sorted(events):
         if event.sign == "ignored" or excused:
             excused = event.sign != "cause"
-        elif event.sign != "nonfinite":
+        elif event.sign in ("cause", "ending"):
             counted.append(event)
     return min(counted, key=lambda event: event.sign != "cause", default=None)
 

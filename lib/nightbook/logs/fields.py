@@ -36,6 +36,7 @@ _NAME_AFTER = re.compile(r" (?:(?:avg |train )?loss|avg)(?:[,;]|\s*$)", _FLAGS)
 _SPLIT = re.compile(rf"(?<![\w/.-])({'|'.join(names.HELD_OUT)}|train|training)(?![\w/=-]|\.\w)", _FLAGS)
 _KPI = re.compile(rf"\b(kpis|ptblm)\s++(\S{{1,200}})\s++\[*+({NUMBER})", _FLAGS)
 _BAR = re.compile(r"\[[=>.]{8,}\]|(?:\xe2\x94\x81){5}")
+_NO_NUMBER = re.compile(r"""\bloss["']? ?[:=] ?["']?(null|n/a)\b""", _FLAGS)
 _FILLER = {"is", "was", "of", "value", "now", "at", "after", "for", "in", "on"}
 _NO_NAME = {"s", "ms", "sec", "secs", "seconds", "wps", "mb", "gb", "gib", "info", "debug", "warning", "root"}
 
@@ -52,6 +53,7 @@ class Fields:
     counters: dict[str, Field] = field(default_factory=dict)  # by role; `of` is the end of a progress bar
     guessed: bool = False  # the step has no name
     redrawn: bool = False  # a progress bar, of which the last drawing counts
+    unread: bool = False  # it has a loss that is no number
     kpi: str = ""  # the word that marks a line for Paddle's continuous evaluation
 
     def add(self, found: Field, text: str) -> None:
@@ -66,7 +68,8 @@ def in_text(text: str) -> Fields:
     if kpi := _KPI.search(text):
         return Fields([Field(names.normalised(kpi[2]), *kpi.span(3))], kpi=kpi[1].lower())
     fields = Fields(redrawn="%|" in text and not _SPENT_BAR.match(text))
-    plain = without_noise(text)
+    fields.unread = bool(_NO_NUMBER.search(text))
+    plain = _NOISE.sub(_blank, _SPENT_BAR.sub(_blank, text))
     listed = _listed_names(plain)
     keyed = _KEYED.search(plain)
     unnamed: list[Field] = []
@@ -98,11 +101,6 @@ def in_text(text: str) -> Fields:
         if len(unnamed) == 2:
             fields.counters.setdefault("epoch", unnamed[0])
     return fields
-
-
-def without_noise(text: str) -> str:
-    """With spaces in place of all that holds no metric."""
-    return _NOISE.sub(_blank, _SPENT_BAR.sub(_blank, text))
 
 
 def _blank(match: re.Match[str]) -> str:

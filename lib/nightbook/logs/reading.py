@@ -74,6 +74,8 @@ class Reader:
             record.status, record.error = "crashed", crashes.explained(crash)
         elif survived := crashes.fatal(self.scanner.events):
             notes.append(f"It went on after an error. {crashes.quoted(survived)}")
+        if unread := min((event for event in self.scanner.events if event.sign == "unread"), default=None):
+            notes.append(f"A loss that is no number is left out. Check that it was no NaN. {crashes.quoted(unread)}")
         last = progress.rows[-1, ORDER] if progress else -1
         if announced := next((event for event in late if event.sign == "nonfinite" and event.order >= last), None):
             record.expectations["finite"] = Expectation(holds=False, message=crashes.quoted(announced))

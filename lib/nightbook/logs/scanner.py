@@ -113,7 +113,7 @@ class Scanner:
         counted: Level = "guessed" if found.guessed else "step" if "step" in counters else "epoch"
         shape.level = "kpi" if found.kpi else counted if {"step", "epoch"} & counters.keys() else "none"
         shape.counters = {role: chunk.place_of(counter, index) for role, counter in counters.items()}
-        shape.redrawn = found.redrawn
+        shape.redrawn, shape.sign = found.redrawn, shape.sign or ("unread" if found.unread else None)
         for value in found.values:
             named = value.name in self._wanted or names.loss_rank(value.name) is not None
             # With no count beside it, a whole number is a setting, and so is all that we have no name for.

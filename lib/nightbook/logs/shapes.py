@@ -25,6 +25,7 @@ class Chunk:
     """Whole lines of a log. Each drawing of a progress bar is a line."""
 
     def __init__(self, data: bytes) -> None:
+        data = data.replace("\N{NO-BREAK SPACE}".encode(), b" ") if b"\xc2" in data else data
         self._raw = _COLOUR.sub(b"", data) if b"\x1b" in data or b"\xef" in data else data
         self.data = self._raw.translate(_BREAKS)
         self._bytes = np.frombuffer(self.data + bytes(_WIDEST), np.uint8)

@@ -46,7 +46,7 @@ def row_in(text: str, header: Header) -> Fields | None:
         return None
     words = {name: names.normalised(text[start:end]) for name, (start, end) in cells.items() if name not in numbers}
     split = next((f"{names.HELD_OUT[word]}_" for word in words.values() if word in names.HELD_OUT), "")
-    fields = Fields(redrawn=bool(bar))
+    fields = Fields(redrawn=bool(bar), unread=any(word and names.loss_rank(name) == 0 for name, word in words.items()))
     for name, span in numbers.items():
         if name == "value":  # one metric a row
             name = next((words[column] for column in _LONG_NAMES if words.get(column)), name)

@@ -74,11 +74,14 @@ class History:
             ).lastrowid
             for name, metric in record.metrics.items():
                 scope = record.environment.machine if metric.kind == "speed" else record.precision
-                ((series,),) = change.execute(
-                    "INSERT INTO series (recipe, profile, overridden, kind, metric, scope, gated) "
-                    "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET gated = excluded.gated RETURNING id",
-                    (*key, metric.kind, name, scope, metric.gate),
-                ).fetchall()
+                fields = (*key, metric.kind, name, scope)
+                change.execute("INSERT OR IGNORE INTO series VALUES (NULL, ?, ?, ?, ?, ?, ?, 0)", fields)
+                (series,) = change.execute(
+                    "SELECT id FROM series "
+                    "WHERE (recipe, profile, overridden, kind, metric, scope) = (?, ?, ?, ?, ?, ?)",
+                    fields,
+                ).fetchone()
+                change.execute("UPDATE series SET gated = ? WHERE id = ?", (metric.gate, series))
                 if math.isfinite(metric.value):
                     change.execute("INSERT INTO points VALUES (?, ?, ?)", (series, run, metric.value))
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from nightbook.store.files import Model
 from nightbook.store.record import KINDS, Kind
+from nightbook.store.secrets import Redactor
+from nightbook.store.suite import Suite
 
 JOB_VARIABLE = "NIGHTBOOK_JOB"
 PROGRESS_FILE = ".progress"
@@ -36,6 +38,10 @@ class Job(Model):
     @property
     def replay_only(self) -> bool:
         return "replay" in self.kinds and set(self.kinds) <= {"health", "replay"}
+
+    def redactor(self) -> Redactor:
+        """For all that the job writes. A secret may also be a default in the notebook."""
+        return Redactor(os.environ, Suite(self.suite).defaults(self.recipe), self.parameters)
 
 
 def current_job() -> Job | None:

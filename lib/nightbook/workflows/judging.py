@@ -37,7 +37,7 @@ class Watcher(Protocol):
 def execute(job: Job, label: str, runner: Runner, watcher: Watcher) -> RunRecord:
     with watcher.working(label) as progress:
         record = runner.run(job, progress)
-    recipe_page.redact_notebook(job.folder, Redactor(os.environ, job.parameters))
+    recipe_page.redact_notebook(job.folder, job.redactor())
     return record
 
 

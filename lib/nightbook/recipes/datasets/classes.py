@@ -53,7 +53,9 @@ def read_lists(path: Path, classes: int | None) -> Index | None:
         split = split_in(file.stem) or ("train" if file == path or "list" in file.stem.lower() else None)
         if split and file.suffix.lower() in _LIST_SUFFIXES and not is_litter(file.name) and "label" not in file.stem:
             rows.setdefault(split, []).extend(_rows(index, file))
-    if not any(_is_image(name) for found in rows.values() for _, name, _ in found):
+    if rows and path.is_file() and not any(rows.values()):
+        index.findings.refuse("empty", path.name)
+    elif not any(_is_image(name) for found in rows.values() for _, name, _ in found):
         return None
     names = index.listed_classes()
     trained = [int(match[1]) for _, _, label in rows.get("train", []) if (match := _LABEL.fullmatch(label))]
