@@ -44,6 +44,10 @@ LINES = [
     "step={s} loss={l}\nTest: step={s} loss={x}",
     "[rank1] step {s} loss {l}\n[rank0] step {s} loss {x}",
     "step {s} loss {l}\nstep {s} loss {l}",
+    "[{e}/25][{b}/782]\tLoss_D: {l}\tLoss_G: {x}",
+    "|    loss        | {l}  |\n|    value_loss  | {x}  |",
+    "\u8bad\u7ec3 step\uff1a{s}\uff0closs\uff1a{l}",
+    "[{s}]\ttraining's l2: {l}",
 ]
 TABLES = [
     ("step,loss,acc", "{s},{l},{x}"),
@@ -54,6 +58,10 @@ TABLES = [
     ("step,metric,value", "{s},loss,{l}\n{s},accuracy,{x}"),
     (",loss", "{s},{l}"),
     ("loss", "{l}"),
+    (
+        "2031-01-02T03:04:05.6Z  Epoch  mem  box  total",
+        "2031-01-02T03:04:06.7Z  {s}/9000  6.4G  {x}  {l}: 100%|##| 7/7",
+    ),
 ]
 
 
@@ -136,6 +144,19 @@ def test_a_loss_that_is_no_number_is_not_dropped_in_silence(read, content):
     log = read(content)
     assert losses_of(log) == [0.5]
     assert "Check that it was no NaN. Line 3" in str(log)
+
+
+@pytest.mark.parametrize(
+    ("line", "verdict"),
+    [
+        ("step {s} box_loss {l} mask_loss nan", "nonfinite"),
+        ("step {s} loss {l} val_loss nan", "nonfinite"),
+        ("step {s} energy nan acc {x}", "nonfinite"),
+        ("step {s} loss {l} mask_loss nan ap_small nan", "healthy"),
+    ],
+)
+def test_other_series_that_stay_nan(read, line, verdict):
+    assert read(lines(line)).verdict == verdict
 
 
 def test_a_nan_on_any_rank_counts(read):

@@ -70,6 +70,8 @@ def in_text(text: str) -> Fields:
     fields = Fields(redrawn="%|" in text and not _SPENT_BAR.match(text))
     fields.unread = bool(_NO_NUMBER.search(text))
     plain = _NOISE.sub(_blank, _SPENT_BAR.sub(_blank, text))
+    if plain.count("|") == 3 and plain.lstrip().startswith("|"):  # a table with one name and one value a row
+        plain = plain.replace("|", ":")
     listed = _listed_names(plain)
     keyed = _KEYED.search(plain)
     unnamed: list[Field] = []
@@ -88,6 +90,8 @@ def in_text(text: str) -> Fields:
                 fields.counters.setdefault("of", place)
         elif whole and not name and not fields.values:
             if plain[position : position + 6].lstrip().startswith("/"):
+                if "step" in fields.counters and not fields.counters["step"].name and "epoch" not in fields.counters:
+                    fields.counters["epoch"] = fields.counters.pop("step")  # as in `[2/25][10/782]`
                 fields.counters.setdefault("step", place)
             else:
                 unnamed.append(place)

@@ -27,10 +27,23 @@ _SETTING = re.compile(
 )
 _PLAIN = {
     "train", "training", "trn", "tr", "avg", "ave", "average", "mean", "running", "smoothed", "current", "cur", "step",
-    "batch", "minibatch", "iter", "epoch", "main", "metrics", "total", "all", "lm", "reduced", "global",
+    "batch", "minibatch", "iter", "epoch", "main", "metrics", "total", "all", "lm", "reduced", "s", "global",
 }  # fmt: skip
 _PROSE = {"the", "a", "my", "our", "i", "we", "is", "was", "to", "from", "than", "about", "around", "and", "but", "it"}
-_OBJECTIVES = {"cost", "nll", "ce", "xent", "crossentropy", "cross_entropy", "mse", "objective", "logloss"}
+_OBJECTIVES = {
+    "cost",
+    "nll",
+    "ce",
+    "xent",
+    "crossentropy",
+    "cross_entropy",
+    "mse",
+    "objective",
+    "l1",
+    "l2",
+    "rmse",
+    "learn",
+}
 _FASTER = re.compile(r"(^|_)(ips|wps|tps|fps|qps|throughput|tflops|per_s(ec|econd)?)(_|$)")
 _SLOWER = re.compile(r"(^|_)(duration|time|runtime|seconds|latency|elapsed?|memory|mem|(batch|reader)_cost)(_|$)")
 _LOWER = re.compile(r"loss|perplexity|(^|_)(cost|err|error|wer|cer|mse|mae|rmse|nll|bpc|fid)\d*(_|$)")

@@ -107,11 +107,13 @@ class Reader:
             scores = [k.name for k in earlier if names.is_held_out(k.name) and k.name in record.metrics]
             started = [f"{name} {number(record.metrics[name].value)}" for name in dict.fromkeys(scores)]
             notes += [f"It started from {', '.join(started)}."] if started else []
-        for other in sorted(
-            found, key=lambda k: ("grad" not in k.name, not names.is_held_out(k.name), -found[k].count)
-        ):
-            if other.name not in record.curves and len(record.curves) < MAX_CURVES and _is_curve(other, found[other]):
-                record.curves[other.name] = _side_curve(other.name, found[other])
+        broken = [other for other in found if other != key and _stays_broken(other, found[other], key)]
+        sound = [other for other in found if _is_curve(other, found[other])]
+        sound.sort(key=lambda k: ("grad" not in k.name, not names.is_held_out(k.name), -found[k].count))
+        for other in [*broken[:2], *sound]:
+            if other.name not in record.curves and len(record.curves) < MAX_CURVES:
+                curve = found[other].curve()[0]
+                record.curves[other.name] = curve if other in broken or "grad" in other.name else _finite_part(curve)
         record.curves = {name: curve for name, curve in record.curves.items() if curve.steps}
         return record, notes
 
@@ -122,7 +124,13 @@ class Reader:
             if name not in counts:
                 raise unknown(f"metric of {source}", name, counts)
         scores = any(metric.kind == "quality" for metric in record.metrics.values())
-        if not (key or scores or record.expectations or any(k.level == "kpi" for k in self.scanner.series)):
+        if not (
+            key
+            or scores
+            or any(health.diagnoses(record))
+            or record.expectations
+            or any(k.level == "kpi" for k in self.scanner.series)
+        ):
             seen = f" It has the series {', '.join(list(counts)[-10:])}." if counts else ""
             raise NightbookError(
                 f"{source} has no loss, no score and no crash, so there is nothing to judge.{seen} "
@@ -175,10 +183,15 @@ def _is_curve(key: Key, series: Series) -> bool:
     return bool(telling) and series.count > 1 and key.level not in ("kpi", "partial")
 
 
-def _side_curve(name: str, series: Series) -> Curve:
-    """Scores of no cases and parts of a loss are NaN in healthy runs. Only a held-out loss that stays so is kept."""
-    curve = series.curve()[0]
-    if "grad" in name or (names.is_held_out(name) and "loss" in name and not np.isfinite(curve.values[-2:]).any()):
-        return curve
+def _stays_broken(key: Key, series: Series, loss: Key | None) -> bool:
+    """Scores of no cases, and unused parts of a total loss, are NaN in healthy runs. These are not."""
+    if np.isfinite(series.values[-2:]).any() or "grad" in key.name or key.level == "partial":
+        return False
+    if names.loss_rank(key.name) is None:  # with no loss to go by, any series that may be one
+        return loss is None and key.level != "none" and names.meaning(key.name) == ("quality", None)
+    return names.is_held_out(key.name) or loss is None or names.loss_rank(loss.name) != 0
+
+
+def _finite_part(curve: Curve) -> Curve:
     points = [(step, value) for step, value in zip(curve.steps, curve.values, strict=True) if math.isfinite(value)]
     return Curve(steps=[step for step, _ in points], values=[value for _, value in points])

@@ -21,9 +21,9 @@ _MAX_EVENTS = 2000
 _CACHE_BYTES = 2**23
 # A line with none of these has nothing for us, which saves understanding it.
 _TELLING = (
-    "los cost ppl perp nll ent mse mae obj acc err top prec rec ap f1 auc bleu iou dice psnr ssim wer cer avg ep it "
-    "step batch pass round updat kpis ptblm tim dur lat ips wps speed through exce trace fail abort kill termin fault "
-    "dump exit illegal cancel cuda panic alloc what sig watch interr enforce .cc: .cpp:"
+    "los l1 l2 learn cost ppl perp nll ent mse mae obj acc err top prec rec ap f1 auc bleu iou dice psnr ssim wer cer "
+    "avg ep it step batch pass round updat kpis ptblm tim dur lat ips wps speed through exce trace fail "
+    "abort kill termin fault dump exit illegal cancel cuda panic alloc what sig watch interr enforce .cc: .cpp:"
 )
 
 

@@ -14,7 +14,8 @@ Indices = NDArray[np.intp]
 # A number's first and last run of digits in its line, and how many bytes lie before and after; or its fixed value.
 Place = tuple[int, int, int, int] | float
 
-_COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]|\xef\xbb\xbf")
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_TYPOGRAPHY = (("\ufeff", b""), ("\u00a0", b" "), ("\uff1a", b":"), ("\uff0c", b","), ("\u2212", b"-"))
 _RUN = 1  # the byte that stands for a run of digits
 _BREAKS = bytes.maketrans(b"\r\x08\x00\x01", b"\n\n  ")
 _IN_NAME = np.array([chr(byte).isascii() and (chr(byte).isalpha() or chr(byte) in "_@") for byte in range(256)])
@@ -25,8 +26,9 @@ class Chunk:
     """Whole lines of a log. Each drawing of a progress bar is a line."""
 
     def __init__(self, data: bytes) -> None:
-        data = data.replace("\N{NO-BREAK SPACE}".encode(), b" ") if b"\xc2" in data else data
-        self._raw = _COLOUR.sub(b"", data) if b"\x1b" in data or b"\xef" in data else data
+        for typed, plain in () if data.isascii() else _TYPOGRAPHY:
+            data = data.replace(typed.encode(), plain)
+        self._raw = _COLOUR.sub(b"", data) if b"\x1b" in data else data
         self.data = self._raw.translate(_BREAKS)
         self._bytes = np.frombuffer(self.data + bytes(_WIDEST), np.uint8)
         view = self._bytes[:-_WIDEST]

@@ -14,6 +14,7 @@ _CELL = re.compile(
 _NO_HEADING = re.compile(r"^[-+]?[\d.]|[=:]\s*\S|[{}]|[:?!]$")
 _BAR = re.compile(r":?\s++\d++%[|\s]")
 _PAIR = re.compile(r"""[A-Za-z"'] ?[=:] ?[-\d]""")
+_STAMP = re.compile(r"^\[?[\d/-]++[T ]\d++:[\d:.,]++Z?\]? (?![,;|\t])")
 _LONG_NAMES = ("metric", "name", "key", "tag")
 
 
@@ -23,17 +24,21 @@ class Header(NamedTuple):
 
 
 def header_in(text: str) -> Header | None:
+    text = _without_stamp(text)
     separator = max(_SEPARATORS, key=text.count)
     separator = separator if separator in text else " "
     cells = [text[start:end].strip(' "') for start, end in _spans(text, separator)]
     if not cells or len(cells) > _MAX_COLUMNS or any(_NO_HEADING.search(cell) for cell in cells):
         return None
     columns = tuple(names.normalised(cell.encode("latin-1").decode(errors="replace")) for cell in cells)
+    if "epoch" in columns and not any("loss" in name for name in columns):  # the loss's parts, and their sum
+        columns = tuple("total_loss" if name == "total" else name for name in columns)
     known = sum(names.role(name) != "value" or bool(names.meaning(name)[1]) for name in columns)
     return Header(separator, columns) if known >= (2 if separator == " " and len(cells) > 1 else 1) else None
 
 
 def row_in(text: str, header: Header) -> Fields | None:
+    text = _without_stamp(text)
     bar = _BAR.search(text) if header.separator == " " else None
     spans = _spans(text[: bar.start()] if bar else text, header.separator)
     if len(spans) != len(header.columns):
@@ -53,6 +58,11 @@ def row_in(text: str, header: Header) -> Fields | None:
         if name:
             fields.add(Field(split + name if names.role(name) == "value" else name, *span), text)
     return fields
+
+
+def _without_stamp(text: str) -> str:
+    """A job's runner may put the time before every line."""
+    return _STAMP.sub(lambda stamp: " " * len(stamp[0]), text)
 
 
 def _spans(text: str, separator: str) -> list[tuple[int, int]]:

@@ -100,7 +100,7 @@ def curve(name: str, record: RunRecord, baseline: Baseline) -> tuple[Axes, str]:
             first = window == 0
             axes.fill_between([start, end], *limits, color=_GREY, alpha=0.3, lw=0, label="baseline" if first else None)
             if (mean := means[window]) is not None:
-                axes.hlines(mean, start, end, color="black", lw=1.5, label="its window means" if first else "")
+                axes.hlines(mean, start, end, color="black", lw=1.5, label="this run, window mean" if first else "")
                 if left is None and name == record.loss_name and mean > limits[1]:
                     left = start, end - 1
         if left:
