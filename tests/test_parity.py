@@ -58,6 +58,14 @@ def test_the_tensor_that_differs_is_named(fault, by_layer, named):
     assert wrong(model, inputs, fast=fast, loss=loss, by_layer=by_layer)[0] == named
 
 
+def test_a_long_sum_over_flat_images_is_round_off():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, bias=False), nn.BatchNorm2d(16)).to(memory_format=torch.channels_last)
+    inputs = torch.full((4, 3, 150, 150), 0.7)
+    inputs[:, :, :40] = torch.rand(4, 3, 40, 150)
+    assert wrong(model, inputs, loss=lambda output: output.relu().mean()) == []
+
+
 def test_a_missing_gradient_fails():
     model, inputs = network()
     fast = copy.deepcopy(model)

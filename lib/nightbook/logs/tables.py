@@ -12,7 +12,7 @@ _CELL = re.compile(
     rf"""[\s"'\[]*+(\d++,\d++(?:e[-+]?\d++)?|{NUMBER})(?:/\d+|[ a-z%]{{0,3}})[\s"'\]:]*+""", re.IGNORECASE
 )
 _NO_HEADING = re.compile(r"^[-+]?[\d.]|[=:]\s*\S|[{}]|[:?!]$")
-_BAR = re.compile(r":?\s++\d++%[|\s]")
+_BAR = re.compile(r"(?<!\s):?\s++\d++%[|\s]")
 _PAIR = re.compile(r"""[A-Za-z"'] ?[=:] ?[-\d]""")
 _STAMP = re.compile(r"^\[?[\d/-]++[T ]\d++:[\d:.,]++Z?\]? (?![,;|\t])")
 _LONG_NAMES = ("metric", "name", "key", "tag")

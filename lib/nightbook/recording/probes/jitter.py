@@ -1,7 +1,7 @@
 """Simulated round-off. It runs in float64, so a faulty kernel of lower precision cannot widen its own tolerance."""
 
 import re
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ _INEXACT = re.compile(
     r"conv|mm$|mv$|dot$|norm|softmax|loss|entropy|sum$|mean$|var|std|avg_pool|upsample|sampler|embedding_dense|attention"
     r"|tanh(?<!hardtanh)|sigmoid|gelu|silu|mish|^elu|softplus|erf|^exp(m1)?$|^log(1p|2|10)?$|pow|sqrt|^sin$|^cos$|rnn|lstm|gru"
 )
+_LONG_SUM = re.compile(r"batch_norm|group_norm|convolution_backward")
 _TABLE = 65521  # a prime, so that the pattern does not line up with a tensor's rows
 
 
@@ -34,22 +35,24 @@ def pattern(size: int, device: torch.device, offset: int = 0) -> Tensor:
 class Jitter:
     """An operator handler that moves each float64 result of an inexact operator by about `size` of itself.
 
-    With `inputs` it moves the operands too, which is how cancellation shows.
+    With `inputs` it moves the operands too, which is how cancellation shows. `per_term` is for operators that add up a
+    whole batch of images: they move by at least that much for each term of the sum.
     """
 
-    def __init__(self, inner: Call, size: float, seed: int, *, inputs: bool = False) -> None:
-        self._inner, self._size, self._inputs = inner, size, inputs
+    def __init__(self, inner: Call, size: float, seed: int, *, inputs: bool = False, per_term: float = 0.0) -> None:
+        self._inner, self._size, self._inputs, self._per_term = inner, size, inputs, per_term
         self._offsets = np.random.RandomState(seed)
 
     def __call__(self, operator: Any, args: Args, kwargs: Kwargs) -> Any:
-        if not _INEXACT.search(name_of(operator)) or is_mutating(operator):
+        name = name_of(operator)
+        if not _INEXACT.search(name) or is_mutating(operator):
             return self._inner(operator, args, kwargs)
-        if self._inputs:
-            args = map_tensors(self.moved, args)
-        return map_tensors(self.moved, self._inner(operator, args, kwargs))
+        terms = args[0].numel() // args[0].shape[1] if _LONG_SUM.search(name) else 0
+        move = partial(self.moved, size=max(self._size, self._per_term * terms))
+        return map_tensors(move, self._inner(operator, map_tensors(move, args) if self._inputs else args, kwargs))
 
-    def moved(self, values: Tensor) -> Tensor:
+    def moved(self, values: Tensor, size: float | None = None) -> Tensor:
         if values.dtype != torch.float64 or values.is_sparse:
             return values
         noise = pattern(values.numel(), values.device, self._offsets.randint(_TABLE)).view(values.shape)
-        return torch.addcmul(values, values, noise, value=self._size)
+        return torch.addcmul(values, values, noise, value=size or self._size)

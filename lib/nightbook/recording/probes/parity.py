@@ -95,7 +95,9 @@ def _attempt(model: nn.Module, fast: nn.Module, inputs: Any, step: _Step, precis
     # is room to allow for the longest sums and for Winograd's convolutions.
     size = round_off * (0.5 if precision != "float32" else 128 if step.layers is not None else 4)
     factor = OPAQUE_FACTOR if step.layers is None and precision == "float32" else FACTOR
-    noisy = [reference(Jitter(private.call, size, seed, inputs=True)) for seed in (1, 2)]
+    # Some eager kernels add a channel's values one by one, and on flat images their errors do not cancel.
+    per_term = ROUND_OFF["float32"] / 32 if step.layers is not None else 0.0
+    noisy = [reference(Jitter(private.call, size, seed, inputs=True, per_term=per_term)) for seed in (1, 2)]
     weights = {f"update of {name}": _rms(weight) for name, weight in wide.named_parameters()}
     errors = []
     for name, truth in exact.items():
