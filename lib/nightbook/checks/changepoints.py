@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 MIN_NIGHTS = 3  # on each side of a change
 PENALTY = 4.0  # times the noise's variance and log(nights)
-MIN_STEP = 1.0  # in standard deviations of the noise
+MIN_STEP = 0.75  # in standard deviations of the noise
 _RESOLUTION = 1e-4  # of the level: the least noise that is assumed
 _WINDOW = 5
 

@@ -34,8 +34,9 @@ def diagnose(name: str, curve: Curve, chance: float | None = None) -> Diagnosis:
     enough = len(values) >= MIN_POINTS
     if (index := _divergence(values, span) if enough else _explosion(values)) is not None:
         step = curve.steps[index]
-        course = f"{name} went from {number(curve.values[0])} to {number(curve.values[-1])}"
-        message = f"{course}: it rose at step {step} and did not come back. Look at the learning rate and the data."
+        best, last = number(min(curve.values[: max(index, 1)])), number(curve.values[-1])
+        message = f"{name} rose at step {step} and did not come back: it was as low as {best}, and ends at {last}."
+        message += " Look at the learning rate and the data."
         return Diagnosis("diverged", message, step)
     if (enough and _is_guessing(values, span, chance, curve.steps)) or _is_frozen(values, chance):
         guess = f" ({number(chance)})" if chance else ""

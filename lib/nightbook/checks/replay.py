@@ -52,7 +52,13 @@ def check(record: RunRecord, baseline: ReplayBaseline | None) -> list[Check]:
                 f" It also draws random numbers {record.replay.draws} times, and the baseline {baseline.trace.draws}: "
                 "a harmless edit that shifts the random stream may be all that this is."
             )
-        return result("fail", message)
+        if not (first.stored and first.found and first.stored[2]):
+            return result("fail", message)
+        norm, _, tolerance = first.stored
+        sight = tolerance / norm if norm else None
+        return result(
+            "fail", message, value=first.found[0], low=norm - tolerance, high=norm + tolerance, detectable=sight
+        )
     steps = len({pair.step for pair in compared if pair.phase == "update"})
     checked = [pair.stored for pair in compared if pair.stored and pair.found and pair.stored[2] is not None]
     message = f"{len(checked):,} tensors of {steps} float64 steps match the stored trace."

@@ -15,7 +15,7 @@ from nightbook.errors import UsageError, unknown
 from nightbook.recording.probes import private
 from nightbook.recording.probes.jitter import Jitter
 from nightbook.recording.probes.randomness import ServedRandomness, seeded
-from nightbook.recording.probes.taps import Taps, layers_of
+from nightbook.recording.probes.taps import Keep, Taps, layers_of
 from nightbook.recording.probes.widening import float64
 from nightbook.store.record import TensorError
 
@@ -77,27 +77,30 @@ def compare(
 
 
 def _attempt(model: nn.Module, fast: nn.Module, inputs: Any, step: _Step, precision: str) -> list[TensorError]:
-    actual = Taps()
+    actual = Taps(None, _copy)
     with _restored(fast):
         _pass(fast, inputs, step, actual, private.call)
     wide = copy.deepcopy(model).double()
     wide_inputs = private.map_tensors(lambda x: x.double() if x.is_floating_point() else x, inputs)
 
-    def reference(compute: private.Call) -> dict[str, Tensor]:
-        taps = Taps(actual if step.layers is not None else None)
+    def reference(compute: private.Call, keep: Keep) -> dict[str, Tensor]:
+        taps = Taps(actual if step.layers is not None else None, keep)
         with _restored(wide), float64():
             _pass(wide, wide_inputs, step, taps, compute)
         return taps.seen
 
-    exact = reference(private.call)
+    def gap(name: str, value: Tensor) -> Tensor:
+        return torch.tensor(_rms(value - exact.get(name, value)), dtype=torch.float64)
+
+    exact = reference(private.call, _copy)
     round_off = ROUND_OFF[precision]
     # Narrower kernels add in float32 and round once. Float32 kernels round at every addition; layer by layer there
     # is room to allow for the longest sums and for Winograd's convolutions.
     size = round_off * (0.5 if precision != "float32" else 128 if step.layers is not None else 4)
     factor = OPAQUE_FACTOR if step.layers is None and precision == "float32" else FACTOR
     # Some eager kernels add a channel's values one by one, and on flat images their errors do not cancel.
-    per_term = ROUND_OFF["float32"] / 32 if step.layers is not None else 0.0
-    noisy = [reference(Jitter(private.call, size, seed, inputs=True, per_term=per_term)) for seed in (1, 2)]
+    per_term = ROUND_OFF["float32"] / 8 if step.layers is not None else 0.0
+    noisy = [reference(Jitter(private.call, size, seed, inputs=True, per_term=per_term), gap) for seed in (1, 2)]
     weights = {f"update of {name}": _rms(weight) for name, weight in wide.named_parameters()}
     errors = []
     for name, truth in exact.items():
@@ -105,13 +108,17 @@ def _attempt(model: nn.Module, fast: nn.Module, inputs: Any, step: _Step, precis
         if found is None and (" of model" in name or name.startswith(("gradient of", "update of"))):
             errors.append(TensorError(name=f"{name} (missing)", error=1.0, tolerance=0.0))
         elif found is not None and truth.numel():
-            noise = max(_rms(sample[name] - truth) for sample in noisy if name in sample)
+            noise = max(float(sample[name]) for sample in noisy if name in sample)
             # One rounding of the result itself; an update is no finer than its weight.
             noise = max(noise, size * _rms(truth), round_off * weights.get(name, 0.0), _underflow(found))
             scale = _rms(truth) or noise
             error, tolerance = _error(found, truth) / scale, factor * noise / scale
             errors.append(TensorError(name=name, error=float(f"{error:.3g}"), tolerance=float(f"{tolerance:.3g}")))
     return errors
+
+
+def _copy(name: str, value: Tensor) -> Tensor:
+    return value.clone()
 
 
 def _pass(model: nn.Module, inputs: Any, step: _Step, taps: Taps, compute: private.Call) -> None:

@@ -1,7 +1,7 @@
 """Reading a model's tensors layer by layer, and making a reference follow them."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from nightbook.recording.probes.private import Args, Call, Kwargs, map_tensors, name_of, unobserved
 
+Keep = Callable[[str, Tensor], Tensor]  # what to remember of a named tensor
+
 
 class Taps:
     """The named tensors of one pass, in the order in which they were computed.
@@ -20,9 +22,9 @@ class Taps:
     values as the leader's did, so round-off neither builds up nor flips a ReLU, and an error stays in its layer.
     """
 
-    def __init__(self, leader: "Taps | None" = None) -> None:
+    def __init__(self, leader: "Taps | None", keep: Keep) -> None:
         self.seen: dict[str, Tensor] = {}
-        self._leader = leader
+        self._leader, self._keep = leader, keep
         self._calls: Counter[str] = Counter()
         self._rounded: defaultdict[torch.Size, deque[Tensor]] = defaultdict(deque)
         self._to_follow = {shape: deque(results) for shape, results in leader._rounded.items()} if leader else {}
@@ -30,7 +32,7 @@ class Taps:
     def note(self, name: str, value: Tensor) -> Tensor:
         """Keep `value`, and return a copy of the one to go on with."""
         with unobserved():
-            self.seen[name] = value.detach().clone()
+            self.seen[name] = self._keep(name, value.detach())
             led = self._leader.seen.get(name) if self._leader else None
             return value.clone() if led is None or led.shape != value.shape else torch.empty_like(value).copy_(led)
 
