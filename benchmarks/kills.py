@@ -32,9 +32,12 @@ def state(suite: Path) -> tuple[list[Path], list[tuple[int, int]]]:
         ).fetchall()
 
 
-def is_writing(suite: Path, pid: int) -> bool:
-    drafts = (suite / "baselines" / "idle0" / "quick").glob(f".*.{pid}.tmp")
-    return any(drafts) or (suite / "runs" / "history.sqlite-journal").exists()
+def is_writing(suite: Path, pid: int, since: float) -> bool:
+    """An earlier kill may have left a journal, so only a new one counts."""
+    with suppress(FileNotFoundError):
+        if (suite / "runs" / "history.sqlite-journal").stat().st_mtime > since:
+            return True
+    return any((suite / "baselines" / "idle0" / "quick").glob(f".*.{pid}.tmp"))
 
 
 def main() -> None:
@@ -49,16 +52,16 @@ def main() -> None:
         mid_write = 0
         while kills.total() < wanted:
             verb, aimed = generator.choice(list(COMMANDS)), kills.total() % 2
-            command = [NIGHTBOOK, *COMMANDS[verb]]
+            command, began = [NIGHTBOOK, *COMMANDS[verb]], time.time()
             with subprocess.Popen(command, cwd=suite, env=ENVIRONMENT, stdout=subprocess.DEVNULL) as process:
-                while aimed and process.poll() is None and not is_writing(suite, process.pid):
+                while aimed and process.poll() is None and not is_writing(suite, process.pid, began):
                     time.sleep(0.0002)
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(0 if aimed else generator.uniform(0, lengths[verb]))
                 process.kill()
             assert process.returncode in (0, -9), f"{verb} did not recover from the last kill"
             kills[verb] += process.returncode == -9
-            mid_write += is_writing(suite, process.pid)
+            mid_write += is_writing(suite, process.pid, began)
             (now_paths, now), before = state(suite), nights
             assert now_paths == paths and now[: len(before)] == before and len({count for _, count in now}) == 1
             nights = now

@@ -53,7 +53,7 @@ def test_reports_need_no_network_fit_a_phone_and_keep_markup_as_text(project, pa
 def test_in_jupyterlab_a_curve_grows_and_cells_can_be_interrupted_and_run_again(project, page, tmp_path):
     wait = "\n    time.sleep(os.path.exists('../slow') * (600 if step == 25 else 0.4))"
     project.recipe("toy", CURVE + wait, SCORE)
-    project("record", "--runs", 1, "--checks", "quality")
+    project("record", "--runs", 1)
     project.write("slow", "")
     baseline, token = project.stored("toy"), secrets.token_hex()
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}

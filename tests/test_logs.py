@@ -119,7 +119,7 @@ def test_json_and_gzip(read, content):
     assert losses_of(read(content)) == LOSSES
 
 
-def test_tensorboard_events(tmp_path, read):
+def test_tensorboard_events(tmp_path, read, project):
     with SummaryWriter(str(tmp_path / "events")) as writer:
         for step, loss in enumerate(LOSSES):
             writer.add_scalar("Loss/train", loss, 10 * step)
@@ -129,6 +129,7 @@ def test_tensorboard_events(tmp_path, read):
     log = read(content + struct.pack("<QI", 50, 0) + b"unfinished")
     assert losses_of(log) == pytest.approx(LOSSES)
     assert log.record.curves["loss_train"].steps[-1] == 110
+    assert "Took loss_train for the loss (12 points)" in project("log", tmp_path / "events")
 
 
 def test_only_a_bars_last_drawing_counts(read):

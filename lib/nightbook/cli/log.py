@@ -31,7 +31,7 @@ def log(
     if not paths and sys.stdin.isatty():
         raise typer.BadParameter("Name a log, or pipe one in.")
     logs, errors = [], []
-    for path in paths or ["-"]:
+    for path in (file for named in paths or ["-"] for file in _files(named)):
         try:
             logs.append(read_log(path, loss=loss, pattern=pattern))
         except NightbookError as error:
@@ -51,6 +51,11 @@ def log(
         for page in log_page.write(out, logs):
             print(f"Report: {page}", file=sys.stderr if as_json else sys.stdout)
     raise typer.Exit(RunFailed.exit_code if failed else errors[0].exit_code if errors else 0)
+
+
+def _files(path: str) -> list[str]:
+    """TensorBoard's logs go by their folder."""
+    return sorted(map(str, Path(path).glob("**/*tfevents*"))) or [path]
 
 
 def _facts(found: "Log") -> dict[str, Any]:

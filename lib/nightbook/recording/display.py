@@ -20,8 +20,8 @@ class Display:
         self._shell: Any = get_ipython()
         # JupyterLab says which cell it runs; papermill does not.
         request = self._shell.get_parent() if hasattr(self._shell, "get_parent") else {}
-        self._interactive = "cellId" in request.get("metadata", {})
-        if self._interactive:
+        self.interactive = "cellId" in request.get("metadata", {})
+        if self.interactive:
             from nightbook.report import jupyter
 
             jupyter.register()
@@ -31,7 +31,7 @@ class Display:
 
     def in_new_cell(self) -> bool:
         """Whether a person has run another cell since the last call."""
-        if not self._interactive or self._execution == self._shell.execution_count:
+        if not self.interactive or self._execution == self._shell.execution_count:
             return False
         self._execution, self._plot = self._shell.execution_count, None
         return True
@@ -46,7 +46,7 @@ class Display:
             return
         curve = record.curves[name]
         self.progress(f"step {curve.steps[-1]}, {name} {number(curve.values[-1])}")
-        if self._interactive and (start := time.monotonic()) >= self._next_plot:
+        if self.interactive and (start := time.monotonic()) >= self._next_plot:
             from nightbook.report import figures
 
             image = figures.curve(name, record, load_baseline()).bundle()

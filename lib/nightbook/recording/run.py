@@ -54,6 +54,10 @@ class Run:
         self._torch_gpu = uses_torch and self.device != "cpu"
         self._curves = CurveLog(record.curves, Journal(job.folder) if supervised else None)
         self._display = Display(job, supervised)
+        if self._display.interactive:  # pauses between cells, and drawing the curve, would read as a slowdown
+            record.kinds = [kind for kind in record.kinds if kind != "speed"]
+        self._hide = Redactor(os.environ, record.parameters)
+        record.parameters = self._hide(record.parameters)
         self._tracer: Tracer | None = None
         self._load = LoadMeter()
         self._began = time.monotonic()
@@ -120,7 +124,7 @@ class Run:
     def expect(self, name: str, holds: object, message: str) -> None:
         """Require a fact, as a health check. `message` should read well whether it holds or not."""
         if not self._tracer:
-            self.record.expectations[name] = Expectation(holds=bool(holds), message=message)
+            self.record.expectations[name] = Expectation(holds=bool(holds), message=self._hide(message))
 
     def data(self, fingerprint: str) -> None:
         """Note which data the run used. A verdict says so when it is not the baseline's."""
@@ -176,9 +180,10 @@ class Run:
         stored = self._baseline().replay
         # A trace that may be accepted later needs its noise measured. A gate for a pull request does not wait for that.
         renew = self._supervised and not replay_only and not self._job.recording
-        self.record.replay, self.record.replay_problem = replay.capture(
+        self.record.replay, problem = replay.capture(
             traced, stored.trace if stored else None, calibrate=self._job.calibrate, calibrate_if_changed=renew
         )
+        self.record.replay_problem = self._hide(problem)
         self._save()
         if replay_only:
             self.record.trained = False
@@ -196,7 +201,7 @@ class Run:
 
     def progress(self, line: str) -> None:
         """Say what the notebook is doing, on the runner's terminal."""
-        self._display.progress(Redactor(os.environ, self.record.parameters)(line))
+        self._display.progress(self._hide(line))
 
     def show_curve(self, name: str, curve: Curve) -> None:
         """Take the loss so far from another program's output."""
@@ -213,7 +218,8 @@ class Run:
         self.record.curves.clear()
         self.record.curves.update(other.curves)
         self.record.metrics.update(other.metrics)
-        self.record.expectations.update(other.expectations)
+        for name, fact in other.expectations.items():
+            self.expect(name, fact.holds, fact.message)
         self._own_timing = True
         self._save()
         if stopped:
@@ -266,13 +272,13 @@ class Run:
     def _conclude(self, status: Literal["finished", "stopped"]) -> None:
         self.record.status = status
         self._describe()
-        saved = self._save()
+        self._save()
         if self._supervised:
             print("The run is recorded. Its verdict and plots are at the top.")
             return
         stored = self._baseline()
-        self.verdict = judge(saved, stored, listed=known.load(Suite(self._job.suite)))
-        self._display.run(self.verdict, saved, stored)
+        self.verdict = judge(self.record, stored, listed=known.load(Suite(self._job.suite)))
+        self._display.run(self.verdict, self.record, stored)
         if self.verdict.verdict == "failed":
             raise RunFailed(self.verdict.message)
         if self.verdict.verdict == "error":
@@ -293,20 +299,6 @@ class Run:
         files_of = {name: getattr(sys.modules.get(name), "__file__", None) for name in self._job.watch}
         self.record.origins = {name: file for name, file in files_of.items() if file}
 
-    def _save(self) -> RunRecord:
-        record = self.record
-        record.seconds = round(time.monotonic() - self._began, 3)
-        hide = Redactor(os.environ, record.parameters)
-        facts = {
-            name: Expectation(holds=fact.holds, message=hide(fact.message))
-            for name, fact in record.expectations.items()
-        }
-        shown = record.model_copy(
-            update={
-                "parameters": hide(record.parameters),
-                "replay_problem": hide(record.replay_problem),
-                "expectations": facts,
-            }
-        )
-        files.write(self.folder / RECORD_FILE, shown)
-        return shown
+    def _save(self) -> None:
+        self.record.seconds = round(time.monotonic() - self._began, 3)
+        files.write(self.folder / RECORD_FILE, self.record)

@@ -31,6 +31,8 @@ class Change:
 
     def apply(self) -> list[str]:
         """Write the files, and say what was done."""
+        for draft in self.folder.glob(".*.tmp"):  # of a command that was killed; we hold the lock
+            draft.unlink()
         for path, document in self.documents.items():
             files.write(path, document)
         return [*(f"Stored {path}{_size(document)}" for path, document in self.documents.items()), *self.notes]
