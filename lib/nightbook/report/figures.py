@@ -27,7 +27,7 @@ from nightbook.store.trace import Trace
 
 MAX_FIGURES = 4  # of curves, and of parity checks
 _MAX_POINTS = 2000
-_MAX_LABELS = 40
+_MAX_LABELS = 32
 _BLUE, _ORANGE, _RED, _GREY = "#0173b2", "#de8f05", "#c1272d", "#8a8f98"
 _DRAWING = threading.Lock()  # matplotlib's settings are global
 
@@ -145,7 +145,7 @@ def replay_map(stored: Trace, found: Trace) -> tuple[Axes, str]:
     forward = [_layer(pair) for pair in compared if pair.phase in ("input", "forward")]
     grid = grid.reindex(index=list(dict.fromkeys([*forward, *grid.index])), columns=cells.column.unique())
     first = cells.iloc[next(number for number, pair in enumerate(compared) if pair.differs)]
-    axes, stride = _axes(6.0), math.ceil(len(grid) / _MAX_LABELS)
+    axes, stride = _axes(5.0), math.ceil(len(grid) / _MAX_LABELS)
     colours = ListedColormap(["#dfe8ee", "#fbd9a5", _ORANGE, _RED])
     labels = [_literal(layer) if row % stride == 0 else "" for row, layer in enumerate(grid.index)]
     sns.heatmap(grid, ax=axes, cmap=colours, vmin=-0.5, vmax=3.5, xticklabels=True, yticklabels=labels)
