@@ -102,6 +102,14 @@ def test_a_harmless_change_raises_no_alarm(tmp_path, label):
     assert not found.record.trained
 
 
+def test_a_batch_that_does_not_fit_is_noted_and_the_sweep_goes_on(tmp_path):
+    line = "    half.cool_down(run.device, idle_temperature)"
+    case = planting.Case("fp16_inference", "small", edit=(line, "    if batch == 1: raise torch.OutOfMemoryError"))
+    found = planting.run(case, tmp_path / "case", ["health"])
+    assert found.verdict.verdict == "passed"
+    assert {"vgg16_32_batch1_out_of_memory", "vgg16_32_batch2_fp16_ms"} <= found.record.metrics.keys()
+
+
 def test_init_gives_a_suite_whose_copies_of_our_recipes_pass(tmp_path):
     project = Project(tmp_path)
     project.write("notebooks/fp16_inference.ipynb", "mine")
