@@ -52,9 +52,9 @@ def check(record: RunRecord, baseline: ReplayBaseline | None) -> list[Check]:
                 f" It also draws random numbers {record.replay.draws} times, and the baseline {baseline.trace.draws}: "
                 "a harmless edit that shifts the random stream may be all that this is."
             )
-        if not (first.stored and first.found and first.stored[2]):
+        norm, _, tolerance = first.stored or (0.0, 0.0, None)
+        if not (first.found and tolerance):
             return result("fail", message)
-        norm, _, tolerance = first.stored
         sight = tolerance / norm if norm else None
         return result(
             "fail", message, value=first.found[0], low=norm - tolerance, high=norm + tolerance, detectable=sight

@@ -1,5 +1,7 @@
 """The command line. Each verb imports its work only when it is called, so that help and `list` start quickly."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -53,6 +55,9 @@ def _nightbook(context: typer.Context, suite: options.SuiteFolder = None) -> Non
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    # Collecting garbage while importing, and again on the way out, is a fifth of a short command's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     for ending in (signal.SIGTERM, signal.SIGHUP):  # these unwind as Ctrl-C does
