@@ -104,10 +104,13 @@ def ptb_lm(n: Any) -> Loops:
     return lambda: n.train(n.corpus, n.size, 1, STEPS), theirs
 
 
-def logging(n: Any) -> Loops:
-    """A small network, whose step takes about a millisecond."""
+def logging_in_a_tiny_step(n: Any) -> Loops:
+    return logging(n, 128)
+
+
+def logging(n: Any, batch: int = 1024) -> Loops:
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)).to(n.run.device)
-    inputs, labels = torch.randn(128, 256, device=n.run.device), torch.randint(10, (128,), device=n.run.device)
+    inputs, labels = torch.randn(batch, 256, device=n.run.device), torch.randint(10, (batch,), device=n.run.device)
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
 
     def loop(log: bool) -> None:
@@ -125,7 +128,15 @@ def logging(n: Any) -> Loops:
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (logging, ptb_lm, quant_mobilenet, fp16_inference, mobilenet_ssd, resnet50_fusion)
+        for part in (
+            logging,
+            logging_in_a_tiny_step,
+            ptb_lm,
+            quant_mobilenet,
+            fp16_inference,
+            mobilenet_ssd,
+            resnet50_fusion,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default, all")
@@ -133,9 +144,9 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.parts or parts:
         with tempfile.TemporaryDirectory() as folder:
-            n = notebook_up_to_its_loop("ptb_lm" if name == "logging" else name, options.device, folder)
+            n = notebook_up_to_its_loop("ptb_lm" if "logging" in name else name, options.device, folder)
             ours, theirs = parts[name](n)
-            times = n.run.time(ours=ours, theirs=theirs, repeats=ROUNDS * (30 if name == "logging" else 1), warmup=1)
+            times = n.run.time(ours=ours, theirs=theirs, repeats=ROUNDS * (10 if "logging" in name else 1), warmup=1)
         ratio = statistics.median(a / b for a, b in zip(times["ours"], times["theirs"], strict=True))
         print(
             f"{name}: {ratio:.3f}x a plain step "

@@ -17,6 +17,7 @@ from nightbook.logs.shapes import Chunk, Indices, Numbers, Place
 MAX_LINE = 16_384  # bytes of a line that are read
 MAX_POINTS = 50_000  # that are kept of a loss; a tenth of that of other series
 MAX_SERIES = 60  # losses, and as many of each other sort
+_MAX_HEADERS = 32
 _MAX_EVENTS = 2000
 _CACHE_BYTES = 2**23
 # A line with none of these has nothing for us, which saves understanding it.
@@ -105,7 +106,9 @@ class Scanner:
         shape = self._shapes[outline] = _Shape(sign=crashes.sign_in(text[:2000]))
         if self._pattern:
             return shape
-        rows = (tables.row_in(text, header) for header in reversed(self._headers.values()))
+        rows = (
+            tables.row_in(text, head) for head in reversed(self._headers.values()) if tables.may_be_row(outline, head)
+        )
         row = next(filter(None, rows), None)
         shape.header = None if row else tables.header_in(text)
         found = row or fields.in_text(text)
@@ -132,8 +135,8 @@ class Scanner:
     def _note_header(self, header: tables.Header) -> None:
         key = header.separator, len(header.columns)
         if self._headers.get(key) != header:
-            self._headers = dict([*self._headers.items()][-3:]) | {key: header}
-            self._shapes, self._cached = {}, 0
+            self._headers = dict([*self._headers.items()][-_MAX_HEADERS:]) | {key: header}
+            self._shapes = {line: shape for line, shape in self._shapes.items() if not tables.may_be_row(line, header)}
 
     def _note_events(self, sign: Sign, chunk: Chunk, lines: Indices) -> None:
         for index in dict.fromkeys([*lines[:50].tolist(), *lines[-50:].tolist()]):

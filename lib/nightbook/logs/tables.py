@@ -37,6 +37,14 @@ def header_in(text: str) -> Header | None:
     return Header(separator, columns) if known >= (2 if separator == " " and len(cells) > 1 else 1) else None
 
 
+def may_be_row(shape: bytes, header: Header) -> bool:
+    """A quick first look at a line's shape, in which byte 1 stands for digits."""
+    numbers = shape.count(1) + shape.lower().count(b"nan") + shape.lower().count(b"inf")
+    needed = 2 * len(header.columns) / 3 if header.separator == " " else 1
+    separators = shape.count(header.separator.encode()) + shape.count(b"\t")
+    return numbers >= needed and separators >= len(header.columns) - 1
+
+
 def row_in(text: str, header: Header) -> Fields | None:
     text = _without_stamp(text)
     bar = _BAR.search(text) if header.separator == " " else None
