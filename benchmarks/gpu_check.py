@@ -21,6 +21,7 @@ def main() -> None:
     night = [sys.executable, "run_all.py", "--device", device, "--out"]
     # Each with the exit codes that are good: a bench has no baseline yet.
     steps = {
+        "device": ([sys.executable, "-c", f"import torch; print(torch.ones(1, device={device!r}))"], {0}),
         "tests": (
             [
                 sys.executable,
@@ -49,6 +50,8 @@ def main() -> None:
                 results[name] = "OUT OF TIME"
                 step.terminate()
         print(f"{name}: {results[name]}", flush=True)
+        if results["device"] != "passed":  # the tests would only be skipped
+            break
     (folder / "results.txt").write_text("".join(f"{name}: {result}\n" for name, result in results.items()))
     print(f"Archive: {shutil.make_archive(str(folder), 'gztar', folder.parent, folder.name)}")
     shutil.rmtree(folder)

@@ -11,6 +11,7 @@ import pytest
 from support import ROOT, commit, git, record
 
 from nightbook.checks.comparison import compare
+from nightbook.store import files
 
 USES_FRAME = """
 import frame
@@ -110,6 +111,13 @@ def test_two_environments_are_compared(project, tmp_path):
     (found,) = json.loads(output[output.index("{") :])["recipes"]
     assert found["changed"] == ["frame 1.0 -> 0.5"]
     assert {difference["name"]: difference["change"] for difference in found["differences"]}["error"] == -0.5
+
+
+def test_two_nights_are_compared_without_running(project):
+    for night, error in (("a", 2.0), ("b", 3.0)):
+        files.write(project.root / night / "toy" / "run.json", record(error=error))
+    assert "error is 50% higher (2 -> 3)" in project("compare", "a", "b/toy/run.json")
+    assert "there is none at c" in project("compare", "a", "c", code=2)
 
 
 def test_what_is_neither_is_refused(project):
