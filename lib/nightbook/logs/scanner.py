@@ -51,7 +51,7 @@ class Scanner:
         words = {*_TELLING.split(), *(word for name in wanted for word in name.split("_"))}
         self._telling = re.compile("|".join(map(re.escape, sorted(words))).encode())
         self._shapes: dict[bytes, _Shape] = {}
-        self._headers: dict[tuple[str, int], tables.Header] = {}
+        self._headers: list[tables.Header] = []
         self._sorts: defaultdict[object, int] = defaultdict(int)
         self._rest, self._cached, self._order, self._lines, self._epoch = b"", 0, 0, 0, math.nan
 
@@ -106,9 +106,7 @@ class Scanner:
         shape = self._shapes[outline] = _Shape(sign=crashes.sign_in(text[:2000]))
         if self._pattern:
             return shape
-        rows = (
-            tables.row_in(text, head) for head in reversed(self._headers.values()) if tables.may_be_row(outline, head)
-        )
+        rows = (tables.row_in(text, head) for head in reversed(self._headers) if tables.may_be_row(outline, head))
         row = next(filter(None, rows), None)
         shape.header = None if row else tables.header_in(text)
         found = row or fields.in_text(text)
@@ -133,9 +131,8 @@ class Scanner:
         return shape
 
     def _note_header(self, header: tables.Header) -> None:
-        key = header.separator, len(header.columns)
-        if self._headers.get(key) != header:
-            self._headers = dict([*self._headers.items()][-_MAX_HEADERS:]) | {key: header}
+        if header not in self._headers:
+            self._headers = [*self._headers[-_MAX_HEADERS:], header]
             self._shapes = {line: shape for line, shape in self._shapes.items() if not tables.may_be_row(line, header)}
 
     def _note_events(self, sign: Sign, chunk: Chunk, lines: Indices) -> None:
