@@ -66,6 +66,15 @@ def test_a_long_sum_over_flat_images_is_round_off():
     assert wrong(model, inputs, loss=lambda output: output.relu().mean()) == []
 
 
+def test_the_norm_of_millions_of_gradients_is_round_off():
+    def clipped_step(model):
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        torch.optim.SGD(model.parameters(), 1e3).step()
+
+    torch.manual_seed(0)
+    assert wrong(nn.Sequential(nn.Linear(200, 20_000)), torch.randn(8, 200), loss=loss, update=clipped_step) == []
+
+
 def test_a_missing_gradient_fails():
     model, inputs = network()
     fast = copy.deepcopy(model)

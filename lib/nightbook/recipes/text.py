@@ -44,12 +44,15 @@ def load(data: str, vocabulary: int, tokens: int) -> Corpus:
 
 
 def markov(vocabulary: int, tokens: int) -> Corpus:
-    """Each word has four possible successors, with fixed odds, so the source's entropy is known."""
-    odds = np.array([0.5, 0.25, 0.15, 0.1])
+    """Each word has four possible successors, with fixed odds, so the source's entropy is known.
+
+    It uses at most 100 words of the vocabulary: with more, a short run would learn nothing.
+    """
+    odds, used = np.array([0.5, 0.25, 0.15, 0.1]), min(vocabulary, 100)
     state = np.random.RandomState(0)
-    order = state.permutation(vocabulary)
-    leaps = state.choice(vocabulary, len(odds), replace=False)
-    successors = ((order[:, None] + leaps) % vocabulary).tolist()
+    order = state.permutation(used)
+    leaps = state.choice(used, len(odds), replace=False)
+    successors = ((order[:, None] + leaps) % used).tolist()
     held_out = max(tokens // 8, 1000)
     words = [0]
     for choice in state.choice(len(odds), tokens + 2 * held_out - 1, p=odds).tolist():

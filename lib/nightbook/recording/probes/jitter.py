@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nightbook.recording.probes.private import Args, Call, Kwargs, is_mutating, map_tensors, name_of
+from nightbook.recording.probes.private import Args, Call, Kwargs, is_mutating, map_tensors, name_of, tensors_in
 
 # The operators whose last bits depend on the kernel: sums, and functions that are approximated.
 _INEXACT = re.compile(
@@ -32,11 +32,18 @@ def pattern(size: int, device: torch.device, offset: int = 0) -> Tensor:
     return table[offset : offset + size]
 
 
+def _terms(name: str, first: Any) -> int:
+    """How many values the operator may add one after another."""
+    if name in ("linalg_vector_norm", "_foreach_norm"):  # in many lanes, and all of one sign
+        return max(tensor.numel() for tensor in tensors_in(first)) // 64
+    return first.numel() // first.shape[1] if _LONG_SUM.search(name) else 0
+
+
 class Jitter:
     """An operator handler that moves each float64 result of an inexact operator by about `size` of itself.
 
     With `inputs` it moves the operands too, which is how cancellation shows. `per_term` is for operators that add up a
-    whole batch of images: they move by at least that much for each term of the sum.
+    whole batch of images or weights: they move by at least that much for each term of the sum.
     """
 
     def __init__(self, inner: Call, size: float, seed: int, *, inputs: bool = False, per_term: float = 0.0) -> None:
@@ -47,8 +54,7 @@ class Jitter:
         name = name_of(operator)
         if not _INEXACT.search(name) or is_mutating(operator):
             return self._inner(operator, args, kwargs)
-        terms = args[0].numel() // args[0].shape[1] if _LONG_SUM.search(name) else 0
-        move = partial(self.moved, size=max(self._size, self._per_term * terms))
+        move = partial(self.moved, size=max(self._size, self._per_term * _terms(name, args[0])))
         return map_tensors(move, self._inner(operator, map_tensors(move, args) if self._inputs else args, kwargs))
 
     def moved(self, values: Tensor, size: float | None = None) -> Tensor:
