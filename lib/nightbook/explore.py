@@ -92,7 +92,8 @@ def baseline_of(run: Any) -> Baseline:
 
 def replay(run: Any) -> pd.DataFrame:
     """A row for each traced tensor of one run, against the baseline. A `ratio` over 1 is a difference."""
-    stored, found = baseline_of(run).replay, records(run)[0].replay
+    record = records(run)[0]
+    stored, found = baseline_of(record).replay, record.replay
     rows = [
         (
             p.step,
@@ -125,7 +126,8 @@ def history(out: str | Path = "runs") -> pd.DataFrame:
 
 def show(run: Any) -> None:
     """Display one run against today's baseline, with its plots."""
-    record, stored = records(run)[0], baseline_of(run)
+    record = records(run)[0]
+    stored = baseline_of(record)
     jupyter.show(judge(record, stored), record, stored)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nightbook.checks import changes, quality, speed
 from nightbook.checks.replay import describe
 from nightbook.checks.stats import student
-from nightbook.checks.traces import pairs
+from nightbook.checks.traces import first_difference
 from nightbook.checks.wording import number, percent
 from nightbook.store.files import Document, Model
 from nightbook.store.record import Better, Metric, RunRecord
@@ -66,7 +66,7 @@ def _replay(before: Sequence[RunRecord], after: Sequence[RunRecord]) -> str:
     ours, theirs = (next((run.replay for run in side if run.replay), None) for side in (before, after))
     if not (ours and theirs):
         return ""
-    first = next((pair for pair in pairs(ours, theirs) if pair.differs), None)
+    first = first_difference(ours, theirs)
     if first is None:
         return "Both compute the same in float64."
     caveat = (

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nightbook.checks.comparison import Difference, compare
 from nightbook.checks.replay import describe
-from nightbook.checks.traces import Pair, pairs
+from nightbook.checks.traces import Pair, first_difference
 from nightbook.checks.verdict import judge
 from nightbook.store.baseline import Baseline
 from nightbook.store.record import Kind, RunRecord
@@ -37,8 +37,9 @@ def in_one_run(good: RunRecord, bad: RunRecord) -> Symptom | None:
             return bool(_first_difference(good, runs[0])) if runs[0].replay else None
 
         return Symptom(f"replay: {describe(first, 'the good revision', 'the bad one')}", ["replay"], differs)
-    if new := [label for label in _failures(bad) if label not in _failures(good)]:
-        description = f"{new[0]}: {_failures(bad)[new[0]]}"
+    before, after = _failures(good), _failures(bad)
+    if new := [label for label in after if label not in before]:
+        description = f"{new[0]}: {after[new[0]]}"
         return Symptom(description, bad.kinds, lambda runs: _unless_crashed(runs, new[0] in _failures(runs[0])))
     return None
 
@@ -93,9 +94,7 @@ def _clarity(found: Difference) -> float:
 
 
 def _first_difference(good: RunRecord, other: RunRecord) -> Pair | None:
-    return (
-        next((p for p in pairs(good.replay, other.replay) if p.differs), None) if good.replay and other.replay else None
-    )
+    return first_difference(good.replay, other.replay) if good.replay and other.replay else None
 
 
 def _failures(run: RunRecord) -> dict[str, str]:

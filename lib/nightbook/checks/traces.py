@@ -50,6 +50,10 @@ def pairs(stored: Trace, found: Trace) -> list[Pair]:
     return sorted(result, key=lambda pair: (pair.step, pair.phase == "logged"))  # what is logged follows from the rest
 
 
+def first_difference(stored: Trace, found: Trace) -> Pair | None:
+    return next((pair for pair in pairs(stored, found) if pair.differs), None)
+
+
 def _ratio(stored: Entry, found: Entry) -> float:
     gap, tolerance = distance(stored, found), stored[2]
     if tolerance is None:

@@ -74,7 +74,7 @@ def of_run(record: RunRecord, baseline: Baseline) -> list[Picture]:
         (name for name, found in record.curves.items() if len(found.steps) > 1), key=lambda n: n != record.loss_name
     )
     pictures = [curve(name, record, baseline) for name in names[:MAX_FIGURES]]
-    if record.replay and baseline.replay and any(p.differs for p in traces.pairs(baseline.replay.trace, record.replay)):
+    if record.replay and baseline.replay and traces.first_difference(baseline.replay.trace, record.replay):
         pictures.insert(0, replay_map(baseline.replay.trace, record.replay))
     checks = sorted(record.parity.items(), key=lambda item: not any(map(differs, item[1])))
     return pictures + [parity(name, tensors) for name, tensors in checks[:MAX_FIGURES] if tensors]

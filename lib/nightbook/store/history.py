@@ -47,7 +47,6 @@ class Series(NamedTuple):
 
 class Entry(NamedTuple):
     night: str
-    started: str
     facts: dict[str, str]
 
 
@@ -111,9 +110,9 @@ class History:
                 yield Series(recipe, profile, kind, metric, scope, bool(gated), runs, values)
 
     def entry(self, run: int) -> Entry:
-        query = "SELECT night, started, facts FROM runs WHERE id = ?"
-        night, started, facts = self.connection.execute(query, (run,)).fetchone()
-        return Entry(night, started, json.loads(facts))
+        query = "SELECT night, facts FROM runs WHERE id = ?"
+        night, facts = self.connection.execute(query, (run,)).fetchone()
+        return Entry(night, json.loads(facts))
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """Every value, in the order of `COLUMNS`."""

@@ -17,8 +17,7 @@ from nightbook.workflows.judging import Watcher
 
 
 def is_environment(name: str) -> bool:
-    path = Path(name)
-    python = path / "bin" / "python" if path.is_dir() else path
+    python = sides.interpreter(Path(name))
     return python.name.startswith("python") and python.is_file() and os.access(python, os.X_OK)
 
 

@@ -53,9 +53,13 @@ class Side:
             )
 
 
+def interpreter(path: Path) -> Path:
+    return path / "bin" / "python" if path.is_dir() else path
+
+
 def in_environment(path: Path) -> Side:
     """`path` is a Python interpreter, or the folder of a virtual environment."""
-    python = str((path / "bin" / "python" if path.is_dir() else path).absolute())
+    python = str(interpreter(path).absolute())
     if subprocess.run([python, "-P", "-c", "import nightbook, ipykernel"], capture_output=True).returncode:
         raise UsageError(f"{python} cannot import nightbook and ipykernel. Install Nightbook in that environment.")
     return Side(str(path), python=python)

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from nightbook.checks import changes, curves
 from nightbook.checks.stats import MIN_RUNS
-from nightbook.checks.traces import pairs
+from nightbook.checks.traces import first_difference
 from nightbook.checks.verdict import judge
 from nightbook.checks.wording import command
 from nightbook.errors import NightbookError, RunFailed, UsageError, unknown
@@ -100,7 +100,7 @@ def _add_replay(change: Change, records: Sequence[RunRecord], provenance: dict[s
     trace = next((r.replay for r in reversed(records) if r.replay and r.replay.calibrated), None)
     if trace:
         for record in records:
-            if record.replay and (moved := next((p for p in pairs(trace, record.replay) if p.differs), None)):
+            if record.replay and (moved := first_difference(trace, record.replay)):
                 change.refusal = (
                     f"The trace of {record.recipe} is not the same in all runs: seed {record.seed} differs at step "
                     f"{moved.step}, {moved.phase} of {moved.name}. Make the function build its own model and batches."
@@ -110,7 +110,7 @@ def _add_replay(change: Change, records: Sequence[RunRecord], provenance: dict[s
     elif problem := next((record.replay_problem for record in records if record.replay_problem), ""):
         change.refusal = f"No trace of {records[0].recipe} was stored. {problem}"
     elif (found := records[-1].replay) and not (
-        path.exists() and not any(pair.differs for pair in pairs(files.read(path, ReplayBaseline).trace, found))
+        path.exists() and not first_difference(files.read(path, ReplayBaseline).trace, found)
     ):
         enable = command("record", records[-1], "--checks", "replay")
         change.refusal = f"The noise of this run's trace was not measured, so it was not stored. To store it: {enable}"
@@ -185,7 +185,7 @@ def _moved(path: Path, new: Provenance, record: RunRecord) -> bool:
     """Whether the file that is being replaced describes another computation."""
     try:
         if isinstance(new, ReplayBaseline):
-            return any(pair.differs for pair in pairs(files.read(path, ReplayBaseline).trace, new.trace))
+            return first_difference(files.read(path, ReplayBaseline).trace, new.trace) is not None
         old = Baseline(quality=files.read(path, RunsBaseline) if path.name.startswith("quality") else None)
     except NightbookError:  # there was none, or it is damaged
         return False

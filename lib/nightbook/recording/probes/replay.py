@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nightbook.checks.traces import pairs
+from nightbook.checks.traces import first_difference
 from nightbook.recording.probes import private
 from nightbook.recording.probes.jitter import Jitter
 from nightbook.recording.probes.randomness import ServedRandomness, Unreplayable, seeded
@@ -35,7 +35,7 @@ def capture(
     try:
         readings, draws = _run(function)
         trace = _trace(readings, draws, [])
-        if calibrate or (calibrate_if_changed and (not stored or any(pair.differs for pair in pairs(stored, trace)))):
+        if calibrate or (calibrate_if_changed and (not stored or first_difference(stored, trace))):
             trace = _calibrated(function, readings, draws)
     except Unreplayable as problem:
         return trace, f"The function cannot be replayed. {problem}"
@@ -83,7 +83,7 @@ def _calibrated(function: Traced, readings: Readings, draws: int) -> Trace:
             if not math.isfinite(reading.norm):
                 raise Unreplayable(f"At step {step}, the {phase} of {name} is not finite. Lower the miniature's lr.")
     plain = _trace(readings, draws, [])
-    if moved := next((pair for pair in pairs(plain, _trace(*_run(function), [])) if pair.differs), None):
+    if moved := first_difference(plain, _trace(*_run(function), [])):
         raise Unreplayable(
             f"Two runs of it differ, first at step {moved.step}, {moved.phase} of {moved.name}. Seed each generator "
             "inside it (NumPy's default_rng() with no argument is not), and keep no state from call to call."
