@@ -160,6 +160,13 @@ def test_other_series_that_stay_nan(read, line, verdict):
     assert read(lines(line)).verdict == verdict
 
 
+def test_a_header_that_returns_names_its_rows_again():
+    reader = Reader()
+    for piece in (b"step,loss\n1,2.0\n", b"step,acc\n1,0.5\n", b"step,loss\n2,1.0\n"):
+        reader.scanner.feed(piece)
+    assert losses_of(reader.result("pieces")) == [2.0, 1.0]
+
+
 def test_a_nan_on_any_rank_counts(read):
     assert read(lines("[rank0] step {s} loss {l}") + "[rank1] step 6000 loss nan\n").first_bad_step == 6000
 

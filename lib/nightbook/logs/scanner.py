@@ -131,8 +131,10 @@ class Scanner:
         return shape
 
     def _note_header(self, header: tables.Header) -> None:
+        form = header.separator, len(header.columns)
         if header not in self._headers:
-            self._headers = [*self._headers[-_MAX_HEADERS:], header]
+            others = [other for other in self._headers if (other.separator, len(other.columns)) != form]
+            self._headers = [*others[-_MAX_HEADERS:], header]
             self._shapes = {line: shape for line, shape in self._shapes.items() if not tables.may_be_row(line, header)}
 
     def _note_events(self, sign: Sign, chunk: Chunk, lines: Indices) -> None:
