@@ -12,9 +12,10 @@ from pathlib import Path
 import nbformat
 import psutil
 
+from nightbook.machine.facts import Environment
 from nightbook.store import files
 from nightbook.store.baseline import Baseline, RunsBaseline
-from nightbook.store.record import Curve, Environment, Metric, RunRecord
+from nightbook.store.record import Curve, Metric, RunRecord
 from nightbook.store.summary import Summary
 from nightbook.workflows import storing
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from nightbook.recording.curves import CurveLog
-from nightbook.recording.probes import devices
+from nightbook.api.curves import CurveLog
+from nightbook.probes import devices
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 

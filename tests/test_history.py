@@ -33,7 +33,7 @@ def test_a_change_point_comes_with_what_changed_that_night(project):
 def test_overridden_runs_stay_out_of_the_trends(tmp_path):
     fill(tmp_path, [1.0] * 10 + [5.0] * 10, overridden=range(10, 20))
     with history.opened(tmp_path) as past:
-        (trend,) = trends(past)
+        (trend,) = trends(past.series(365), past.entries())
         assert (trend.series.values, trend.shifts, len(list(past.rows()))) == ((1.0,) * 10, [], 20)
 
 
@@ -75,7 +75,7 @@ def test_a_night_keeps_its_host_and_the_commits_of_editable_installs(project, tm
     ours = commit(project.root, "ours")
     project("run", code=4)
     with history.opened(project.root / "runs") as past:
-        facts = past.entry(1).facts
+        facts = past.entries()[1].facts
     assert (facts["commit of suite"], facts["commit of frame"]) == (ours[:12], theirs[:12])
     assert facts["host"]
     assert facts["numpy"] == np.__version__

@@ -6,8 +6,8 @@ from patches import with_gradient
 from torch import nn
 
 from nightbook.checks.parity import differs
+from nightbook.probes.parity import compare
 from nightbook.recipes import half
-from nightbook.recording.probes.parity import compare
 
 DEVICES = [
     "cpu",

@@ -9,9 +9,9 @@ from support import baseline_of, record
 from nightbook.checks.gate import BUDGET, Gate
 from nightbook.checks.stats import Noise
 from nightbook.checks.verdict import judge, wants_repeats
+from nightbook.machine.facts import Load
 from nightbook.store.baseline import Baseline
 from nightbook.store.known import KnownFailure
-from nightbook.store.record import Load
 
 VALUES = [1.00, 1.01, 0.99, 1.02, 0.98, 1.00, 1.01, 0.99, 1.005, 0.995]
 STORED = baseline_of([record(seed, error=value) for seed, value in enumerate(VALUES)])

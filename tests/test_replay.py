@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 from nightbook.checks import replay as checks
-from nightbook.recording.probes.replay import capture
+from nightbook.probes.replay import capture
 from nightbook.store.baseline import ReplayBaseline
 
 

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 from nightbook.errors import NightbookError, RunFailed
 
 if TYPE_CHECKING:
+    from nightbook.api.run import Run
+    from nightbook.api.script import run_script
+    from nightbook.api.start import start
     from nightbook.logs import read_log
-    from nightbook.recording.run import Run
-    from nightbook.recording.script import run_script
-    from nightbook.recording.start import start
 
 __all__ = ["NightbookError", "Run", "RunFailed", "read_log", "run_script", "start"]
 
 _HOMES = {
     "read_log": "nightbook.logs",
-    "run_script": "nightbook.recording.script",
-    "Run": "nightbook.recording.run",
-    "start": "nightbook.recording.start",
+    "run_script": "nightbook.api.script",
+    "Run": "nightbook.api.run",
+    "start": "nightbook.api.start",
 }
 
 

@@ -4,16 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from nightbook.store.baseline import Provenance
+from nightbook.store.parameters import SPECIAL
 from nightbook.store.record import RunRecord
-
-# These say where and how a run was made, and not what it computed.
-_INCIDENTAL = {"profile", "seed", "device", "checkpoints", "deadline", "confirm"}
 
 
 def overrides(run: RunRecord | Provenance, stored: Provenance) -> list[str]:
     """The parameters and data in which `run` departs from a baseline file."""
     same_data = bool(run.data) and run.data == stored.data  # it may have moved
-    ignored = _INCIDENTAL | ({"data"} if same_data else set())
+    ignored = SPECIAL.keys() | ({"data"} if same_data else set())
     found = [
         f"{name} {_shown(was)} -> {_shown(run.parameters[name])}"
         for name, was in stored.parameters.items()

@@ -36,7 +36,8 @@ def diagnoses(record: RunRecord) -> Iterator[tuple[str, loss.Diagnosis]]:
         if found := loss.diagnose(main, curve, record.chance_loss) if whole else loss.nonfinite(main, curve):
             yield main, found
     for name, curve in record.curves.items():
-        if name != main and (found := (loss.stuck_gradient if "grad" in name.lower() else loss.nonfinite)(name, curve)):
+        look = loss.stuck_gradient if record.role_of(name) == "gradient" else loss.nonfinite
+        if name != main and (found := look(name, curve)):
             yield name, found
 
 

@@ -27,7 +27,7 @@ def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[Ru
     why_busy = busy(repeats[-1] if repeats else record, baseline)
     checks = []
     for name in gated(record, "speed"):
-        suffers = "memory" not in name  # other work takes time from us, but no memory
+        suffers = record.resource_of(name) == "time"
         found = check_metric(name, record, calm_repeats if suffers else repeats, rule, enable)
         if suffers and found.repeat and why_busy:
             found.outcome, found.repeat = "skipped", not repeats

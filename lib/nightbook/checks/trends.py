@@ -1,13 +1,13 @@
 """The history as trends: each metric's recent values, its change points, and what changed on those nights."""
 
 import statistics
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
 
 from nightbook.checks import changepoints
 from nightbook.checks.changes import between
 from nightbook.checks.wording import number, percent
-from nightbook.store.history import History, Series
+from nightbook.store.history import Entry, Series
 
 NIGHTS = 365
 
@@ -36,14 +36,14 @@ class Trend:
     shifts: list[Shift]
 
 
-def trends(history: History, nights: int = NIGHTS) -> list[Trend]:
-    """Those that changed most recently come first, then those that gate."""
-    entry, found = cache(history.entry), []
-    for series in history.series(nights):
+def trends(metrics: Iterable[Series], entries: Mapping[int, Entry]) -> list[Trend]:
+    """Those that changed most recently come first, then those that gate. `entries` has the runs of the series."""
+    found = []
+    for series in metrics:
         points = changepoints.find(series.values)
         edges, shifts = [0, *points, len(series.values)], []
         for start, index, end in zip(edges, points, edges[2:], strict=False):
-            eve, night = entry(series.runs[index - 1]), entry(series.runs[index])
+            eve, night = entries[series.runs[index - 1]], entries[series.runs[index]]
             before, after = statistics.median(series.values[start:index]), statistics.median(series.values[index:end])
             shifts.append(Shift(index, night.night, before, after, between(eve.facts, night.facts)))
         found.append(Trend(series, shifts))

@@ -27,7 +27,7 @@ def cron(
     suite: options.SuiteFolder = None,
 ) -> None:
     """Print a crontab line that runs the suite every night, and is quiet when it passes."""
-    from nightbook.recording.device import system_shows_gpu
+    from nightbook.machine.device import system_shows_gpu
     from nightbook.store.parameters import anchored
     from nightbook.workflows import cron, plan
     from nightbook.workflows.notify import Notifier

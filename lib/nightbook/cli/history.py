@@ -36,7 +36,7 @@ def history(
             with nullcontext(sys.stdout) if str(csv) == "-" else csv.open("w", encoding="utf-8", newline="") as file:
                 write_csv((row for row in past.rows() if not recipes or row[COLUMNS.index("recipe")] in recipes), file)
             return
-        found = [trend for trend in trends(past, nights) if not recipes or trend.series.recipe in recipes]
+        found = trends((one for one in past.series(nights) if not recipes or one.recipe in recipes), past.entries())
     for trend in found:
         series, values = trend.series, trend.series.values
         where = f"{series.profile}, {series.scope}, {len(values)} nights"

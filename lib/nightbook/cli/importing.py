@@ -22,11 +22,11 @@ def import_baseline(
     suite: options.SuiteFolder = None,
 ) -> None:
     """Make a recipe's baseline from Paddle's KPI files, or from logs."""
-    from nightbook.recording.device import choose
+    from nightbook.machine.device import choose
     from nightbook.workflows import importing
 
     if both := set(higher or ()) & set(lower or ()):
         raise UsageError(f"{both.pop()} is given as both --higher and --lower. Choose one.")
     stated: dict[str, Any] = dict.fromkeys(higher or (), "higher") | dict.fromkeys(lower or (), "lower")
-    found, chosen = options.find_suite(context, suite), choose(device or "auto", uses_torch=False, can_use_gpu=True)
+    found, chosen = options.find_suite(context, suite), choose(device or "auto")
     print("\n".join(importing.import_baseline(found, recipe, profile or QUICK, paths, stated, chosen, reason)))

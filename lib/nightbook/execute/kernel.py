@@ -13,7 +13,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
-from nightbook.processes import kill_marked, mark_of
+from nightbook.machine.processes import kill_marked, mark_of
 from nightbook.store.job import ERROR_FILE, NOTEBOOK_FILE, Job, current_job
 from nightbook.store.suite import Suite
 

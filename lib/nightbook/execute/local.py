@@ -13,7 +13,7 @@ from typing import Protocol
 import psutil
 
 from nightbook.errors import NightbookError
-from nightbook.processes import descendants, kill_marked, mark_of
+from nightbook.machine.processes import descendants, kill_marked, mark_of
 from nightbook.store import files, journal
 from nightbook.store.job import ERROR_FILE, JOB_VARIABLE, PROGRESS_FILE, Job
 from nightbook.store.record import RECORD_FILE, RunRecord, new_id

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from nightbook.errors import NightbookError
 from nightbook.execute import local
-from nightbook.recording import device, environment
+from nightbook.machine import device, environment
 from nightbook.store.job import Job
 from nightbook.store.record import RunRecord
 

@@ -34,7 +34,6 @@ _LISTS = re.compile(r"\[((?:'[^']{1,60}',? ?){1,30})\] ?[=:] ?\[([^\]]{1,1000})\
 _KEYED = re.compile(r"""\b(?:key|name|tag|metric)["']?\s*[:=]\s*["']([^"']{1,80})["']""", _FLAGS)
 _NAME_AFTER = re.compile(r" (?:(?:avg |train )?loss|avg)(?:[,;]|\s*$)", _FLAGS)
 _SPLIT = re.compile(rf"(?<![\w/.-])({'|'.join(names.HELD_OUT)}|train|training)(?![\w/=-]|\.\w)", _FLAGS)
-_KPI = re.compile(rf"\b(kpis|ptblm)\s++(\S{{1,200}})\s++\[*+({NUMBER})", _FLAGS)
 _BAR = re.compile(r"\[[=>.]{8,}\]|(?:\xe2\x94\x81){5}")
 _NO_NUMBER = re.compile(r"""\bloss["']? ?[:=] ?["']?(null|n/a)\b""", _FLAGS)
 _FILLER = {"is", "was", "of", "value", "now", "at", "after", "for", "in", "on"}
@@ -54,7 +53,7 @@ class Fields:
     guessed: bool = False  # the step has no name
     redrawn: bool = False  # a progress bar, of which the last drawing counts
     unread: bool = False  # it has a loss that is no number
-    kpi: str = ""  # the word that marks a line for Paddle's continuous evaluation
+    kpi: bool = False  # it has final figures, which gate
 
     def add(self, found: Field, text: str) -> None:
         role, written = names.role(found.name), text[found.start : found.end]
@@ -65,8 +64,6 @@ class Fields:
 
 
 def in_text(text: str) -> Fields:
-    if kpi := _KPI.search(text):
-        return Fields([Field(names.normalised(kpi[2]), *kpi.span(3))], kpi=kpi[1].lower())
     fields = Fields(redrawn="%|" in text and not _SPENT_BAR.match(text))
     fields.unread = bool(_NO_NUMBER.search(text))
     plain = _NOISE.sub(_blank, _SPENT_BAR.sub(_blank, text))
@@ -81,7 +78,7 @@ def in_text(text: str) -> Fields:
         split = names.HELD_OUT.get(found[-1].lower(), "") if (found := _SPLIT.findall(gap)) else split
         name = listed.get(number.start()) or _name_in(gap, glued=bool(position))
         if not name and not whole:
-            name = _name_elsewhere(before, gap, plain[number.end() : number.end() + 20], fields)
+            name = _name_elsewhere(before, plain[number.end() : number.end() + 20])
         if keyed and name == "value":
             name = names.normalised(keyed[1])
         place, position, before = Field(name, *number.span()), number.end(), name
@@ -95,8 +92,6 @@ def in_text(text: str) -> Fields:
                 fields.counters.setdefault("step", place)
             else:
                 unnamed.append(place)
-        elif whole and names.loss_rank(name) is not None and re.match(r"\s+\d+\.\d", plain[position : position + 30]):
-            fields.counters.setdefault("step", place)  # as in `ppl 232 44.8`
         elif name:
             qualify = split and names.role(name) == "value" and not names.is_held_out(name) and "train" not in name
             fields.add(place._replace(name=f"{split}_{name}" if qualify else name), plain)
@@ -136,14 +131,8 @@ def _name_in(gap: str, glued: bool) -> str:
     return names.normalised(" ".join(words[-5:]))
 
 
-def _name_elsewhere(before: str, gap: str, after: str, fields: Fields) -> str:
-    """For `loss at step 10: 0.5`, `ppl 232 44.8` and `0.5 avg loss,`."""
+def _name_elsewhere(before: str, after: str) -> str:
+    """For `loss at step 10: 0.5` and `0.5 avg loss,`."""
     if named := re.fullmatch(r"(\w*(?:loss|cost|perplexity|accuracy)\w*?)_(?:at|after|for|in|on|of)_\w+", before):
         return named[1]
-    if (
-        gap.isspace()
-        and fields.counters.get("step", Field("", 0, 0)).name == before
-        and names.loss_rank(before) is not None
-    ):
-        return before
     return "loss" if _NAME_AFTER.match(after) else ""

@@ -109,11 +109,11 @@ class Reader:
             notes += [f"It started from {', '.join(started)}."] if started else []
         broken = [other for other in found if other != key and _stays_broken(other, found[other], key)]
         sound = [other for other in found if _is_curve(other, found[other])]
-        sound.sort(key=lambda k: ("grad" not in k.name, not names.is_held_out(k.name), -found[k].count))
+        sound.sort(key=lambda k: (not k.is_gradient, not names.is_held_out(k.name), -found[k].count))
         for other in [*broken[:2], *sound]:
             if other.name not in record.curves and len(record.curves) < MAX_CURVES:
                 curve = found[other].curve()[0]
-                record.curves[other.name] = curve if other in broken or "grad" in other.name else _finite_part(curve)
+                record.curves[other.name] = curve if other in broken or other.is_gradient else _finite_part(curve)
         record.curves = {name: curve for name, curve in record.curves.items() if curve.steps}
         return record, notes
 
@@ -185,7 +185,7 @@ def _is_curve(key: Key, series: Series) -> bool:
 
 def _stays_broken(key: Key, series: Series, loss: Key | None) -> bool:
     """Scores of no cases, and unused parts of a total loss, are NaN in healthy runs. These are not."""
-    if np.isfinite(series.values[-2:]).any() or "grad" in key.name or key.level == "partial":
+    if np.isfinite(series.values[-2:]).any() or key.is_gradient or key.level == "partial":
         return False
     if names.loss_rank(key.name) is None:  # with no loss to go by, any series that may be one
         return loss is None and key.level != "none" and names.meaning(key.name) == ("quality", None)

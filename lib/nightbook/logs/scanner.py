@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nightbook.errors import UsageError
-from nightbook.logs import crashes, fields, names, tables
+from nightbook.logs import crashes, fields, formats, names, tables
 from nightbook.logs.crashes import Event, Sign
 from nightbook.logs.series import EPOCH, ORDER, RANK, STEP, VALUE, Key, Level, Series
 from nightbook.logs.shapes import Chunk, Indices, Numbers, Place
+from nightbook.store import roles
 
 MAX_LINE = 16_384  # bytes of a line that are read
 MAX_POINTS = 50_000  # that are kept of a loss; a tenth of that of other series
@@ -23,7 +24,7 @@ _CACHE_BYTES = 2**23
 # A line with none of these has nothing for us, which saves understanding it.
 _TELLING = (
     "los l1 l2 learn cost ppl perp nll ent mse mae obj acc err top prec rec ap f1 auc bleu iou dice psnr ssim wer cer "
-    "avg ep it step batch pass round updat kpis ptblm tim dur lat ips wps speed through exce trace fail "
+    "avg ep it step batch pass round updat tim dur lat ips wps speed through exce trace fail "
     "abort kill termin fault dump exit illegal cancel cuda panic alloc what sig watch interr enforce .cc: .cpp:"
 )
 
@@ -48,7 +49,7 @@ class Scanner:
         self.series: dict[Key, Series] = {}
         self.events: list[Event] = []
         self._wanted, self._pattern = wanted, _compiled(pattern) if pattern else None
-        words = {*_TELLING.split(), *(word for name in wanted for word in name.split("_"))}
+        words = {*_TELLING.split(), *formats.WORDS, *(word for name in wanted for word in name.split("_"))}
         self._telling = re.compile("|".join(map(re.escape, sorted(words))).encode())
         self._shapes: dict[bytes, _Shape] = {}
         self._headers: list[tables.Header] = []
@@ -109,7 +110,7 @@ class Scanner:
         rows = (tables.row_in(text, head) for head in reversed(self._headers) if tables.may_be_row(outline, head))
         row = next(filter(None, rows), None)
         shape.header = None if row else tables.header_in(text)
-        found = row or fields.in_text(text)
+        found = row or formats.fields_in(text) or fields.in_text(text)
         counters = found.counters | ({"step": found.counters["total_step"]} if "total_step" in found.counters else {})
         counted: Level = "guessed" if found.guessed else "step" if "step" in counters else "epoch"
         shape.level = "kpi" if found.kpi else counted if {"step", "epoch"} & counters.keys() else "none"
@@ -118,7 +119,7 @@ class Scanner:
         for value in found.values:
             named = value.name in self._wanted or names.loss_rank(value.name) is not None
             # With no count beside it, a whole number is a setting, and so is all that we have no name for.
-            measured = named or names.meaning(value.name)[1] or "grad" in value.name
+            measured = named or names.meaning(value.name)[1] or roles.of_curve(value.name) == "gradient"
             if (
                 row
                 or found.kpi
@@ -126,8 +127,6 @@ class Scanner:
                 or (measured and not text[value.start : value.end].isdigit())
             ):
                 shape.values.append((value.name, chunk.place_of(value, index)))
-                if found.kpi == "ptblm" and "duration" in value.name:
-                    shape.values.append(("epoch_seconds", shape.values[-1][1]))
         return shape
 
     def _note_header(self, header: tables.Header) -> None:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from nightbook.logs.shapes import Numbers
+from nightbook.store import roles
 from nightbook.store.record import Curve
 
 # What counts the series' lines. `partial` is a progress bar that later lines complete.
@@ -18,6 +19,10 @@ ORDER, EPOCH, STEP, VALUE, RANK, ORDINAL = range(6)
 class Key(NamedTuple):
     name: str
     level: Level
+
+    @property
+    def is_gradient(self) -> bool:
+        return roles.of_curve(self.name) == "gradient"
 
 
 @dataclass

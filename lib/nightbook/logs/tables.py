@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from nightbook.logs import names
+from nightbook.logs import formats, names
 from nightbook.logs.fields import NUMBER, Field, Fields
 
 _SEPARATORS = "\t;|,"
@@ -31,8 +31,7 @@ def header_in(text: str) -> Header | None:
     if not cells or len(cells) > _MAX_COLUMNS or any(_NO_HEADING.search(cell) for cell in cells):
         return None
     columns = tuple(names.normalised(cell.encode("latin-1").decode(errors="replace")) for cell in cells)
-    if "epoch" in columns and not any("loss" in name for name in columns):  # the loss's parts, and their sum
-        columns = tuple("total_loss" if name == "total" else name for name in columns)
+    columns = tuple(formats.columns(columns))
     known = sum(names.role(name) != "value" or bool(names.meaning(name)[1]) for name in columns)
     return Header(separator, columns) if known >= (2 if separator == " " and len(cells) > 1 else 1) else None
 

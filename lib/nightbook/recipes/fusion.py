@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch._dynamo.utils import counters
 from torch._inductor import metrics
 
-from nightbook.recording.probes.devices import profiled
+from nightbook.probes.devices import profiled
 
 _FUSABLE = ("relu", "batch_norm", "threshold_backward")
 

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat
 
+from nightbook.machine.facts import Environment, Load
 from nightbook.store import files
 from nightbook.store.files import Document, Model
-from nightbook.store.record import Better, Environment, Load, RunRecord
+from nightbook.store.record import Better, RunRecord
 from nightbook.store.trace import Trace
 
 

@@ -47,7 +47,11 @@ class Series(NamedTuple):
 
 class Entry(NamedTuple):
     night: str
-    facts: dict[str, str]
+    stored_facts: str  # as JSON; few runs' facts are ever looked at
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return json.loads(self.stored_facts)
 
 
 @dataclass(frozen=True)
@@ -109,10 +113,10 @@ class History:
                 runs, values = zip(*reversed(found), strict=True)
                 yield Series(recipe, profile, kind, metric, scope, bool(gated), runs, values)
 
-    def entry(self, run: int) -> Entry:
-        query = "SELECT night, facts FROM runs WHERE id = ?"
-        night, facts = self.connection.execute(query, (run,)).fetchone()
-        return Entry(night, json.loads(facts))
+    def entries(self) -> dict[int, Entry]:
+        """Each run, by its number."""
+        rows = self.connection.execute("SELECT id, night, facts FROM runs")
+        return {run: Entry(night, facts) for run, night, facts in rows}
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """Every value, in the order of `COLUMNS`."""

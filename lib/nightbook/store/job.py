@@ -26,7 +26,7 @@ class Job(Model):
     device: str = "auto"
     parameters: dict[str, Any] = {}  # those that override the parameters cell
     kinds: list[Kind] = list(KINDS)
-    recording: bool = False  # it will replace the baselines, and so does not read them
+    ignore_baselines: bool = False  # it is not held against them: it will replace them, or be compared with another job
     calibrate: bool = False  # measure the replay's noise, so that the trace can be stored
     deadline: float = DEADLINE
     python: str = sys.executable

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -11,6 +11,29 @@ from nightbook.errors import UsageError, unknown
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _PATH_NAMES = ("data", "checkpoints", "path", "dir", "folder", "file")
+
+
+class Special(NamedTuple):
+    """A parameter that says where or how a run is made, and not what it computes. No baseline holds a run to it."""
+
+    from_job: bool = False  # each job sets it, and `nightbook.start` applies it
+    overrides: bool = False  # a run that changes it is no ordinary night
+
+
+SPECIAL = {
+    "profile": Special(from_job=True),
+    "seed": Special(from_job=True, overrides=True),
+    "device": Special(from_job=True),
+    "deadline": Special(),
+    "checkpoints": Special(),
+    "confirm": Special(overrides=True),
+}
+FROM_JOB = [name for name, special in SPECIAL.items() if special.from_job]
+
+
+def overrides(name: str) -> bool:
+    """Whether a run with another value of this parameter is no ordinary night."""
+    return name not in SPECIAL or SPECIAL[name].overrides
 
 
 def defaults_in(source: str) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import uuid
 from datetime import datetime
 from typing import Any, Literal, get_args
 
+from nightbook.machine.facts import Environment, Load
+from nightbook.store import roles
 from nightbook.store.files import Document, Model
 from nightbook.store.trace import Trace
 
@@ -17,6 +19,7 @@ Better = Literal["lower", "higher"]
 class Curve(Model):
     steps: list[int] = []
     values: list[float] = []
+    role: roles.CurveRole | None = None  # None for the default of its name
 
 
 class Metric(Model):
@@ -30,6 +33,7 @@ class Metric(Model):
     at_most: float | None = None
     min_change: float = 0.0  # the smallest relative change worth an alarm
     samples: list[float] = []
+    measures: roles.Resource | None = None  # of speed; None for the default of its name
 
 
 class Expectation(Model):
@@ -45,29 +49,6 @@ class TensorError(Model):
     name: str
     error: float
     tolerance: float
-
-
-class Load(Model):
-    """How busy the machine was with other work."""
-
-    probe_seconds: float  # a fixed workload that uses no framework
-    foreign_share: float  # the share of all CPU time that went to other processes
-
-
-class Environment(Model):
-    machine: str = ""  # a coarse kind of machine, which keys the speed baselines
-    host: str = ""
-    python: str = ""
-    executable: str = ""
-    system: str = ""
-    driver: str = ""
-    packages: dict[str, str] = {}
-    commits: dict[str, str] = {}  # of the suite, and of packages installed from a checkout or a git URL
-
-    def facts(self) -> dict[str, str]:
-        plain = {name: getattr(self, name) for name in ("python", "machine", "host", "driver", "system")}
-        commits = {f"commit of {name}": commit for name, commit in self.commits.items()}
-        return {name: fact for name, fact in (self.packages | commits | plain).items() if fact}
 
 
 def new_id(started: datetime) -> str:
@@ -111,7 +92,10 @@ class RunRecord(Document):
     @property
     def loss_name(self) -> str | None:
         """The curve that is the training loss: the one named as such, `loss`, or the first with that word in it."""
-        if self.loss in self.curves:
-            return self.loss
-        names = [name for name in self.curves if "loss" in name.lower() and "scale" not in name.lower()]
-        return "loss" if "loss" in names else next(iter(names), None)
+        return self.loss if self.loss in self.curves else roles.loss_among(self.curves)
+
+    def role_of(self, curve: str) -> roles.CurveRole:
+        return self.curves[curve].role or roles.of_curve(curve)
+
+    def resource_of(self, metric: str) -> roles.Resource:
+        return self.metrics[metric].measures or roles.of_speed(metric)

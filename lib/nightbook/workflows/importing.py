@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nightbook.errors import NightbookError, RunFailed, UsageError, unknown
 from nightbook.logs import kpi, names, read_log
-from nightbook.recording import environment
+from nightbook.machine import environment
 from nightbook.store import baseline
 from nightbook.store.baseline import RunsBaseline
 from nightbook.store.record import Better, Metric, RunRecord

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from nightbook.checks.trends import Trend, trends
+from nightbook.checks.trends import NIGHTS, Trend, trends
 from nightbook.errors import NightbookError
 from nightbook.execute.runner import Runner
 from nightbook.report import night_pages, recipe_page
@@ -70,7 +70,7 @@ def run(request: plan.Request, runner: Runner, watcher: Watcher, resume: bool = 
     shown: list[Trend] = []
     try:
         with history.opened(folder.parent, create=True) as past:
-            shown = trends(past)
+            shown = trends(past.series(NIGHTS), past.entries())
     except NightbookError as error:
         problems.append(str(error))
     return publish(shown), folder

@@ -13,7 +13,6 @@ from nightbook.store.record import KINDS, Kind
 from nightbook.store.suite import QUICK, Suite
 
 MAX_SEED = 2**32 - 1000
-_PLACES = ("profile", "device", "deadline", "checkpoints")  # to set these overrides nothing
 
 
 @dataclass(frozen=True)
@@ -95,17 +94,19 @@ def _job(request: Request, recipe: str, profile: str, defaults: dict[str, Any], 
         raise unknown("device", str(device), ["auto", "cpu", "cuda", "cuda:0"])
     if not isinstance(seed, int) or not 0 <= seed <= MAX_SEED:
         raise UsageError(f"The seed of {recipe} is {seed!r}. Give a whole number from 0 to {MAX_SEED}.")
-    standard = {"profile": profile, "seed": seed, "device": device}
-    return Job(
+    job = Job(
         suite=request.suite.root,
         recipe=recipe,
         folder=Path(),
-        parameters=given | {name: value for name, value in standard.items() if name in defaults},
         kinds=list(request.kinds),
         deadline=request.timeout or values.get("deadline") or DEADLINE,
         gpus=max(int(values.get("gpus") or 1), 1),
-        overridden=any(value != (defaults | preset)[name] for name, value in converted.items() if name not in _PLACES),
+        overridden=any(
+            parameters.overrides(name) for name in converted if converted[name] != (defaults | preset)[name]
+        ),
         profile=profile,
         seed=seed,
         device=device,
     )
+    job.parameters = given | {name: getattr(job, name) for name in parameters.FROM_JOB if name in defaults}
+    return job

@@ -31,7 +31,7 @@ class Side:
             suite = Suite(tree.root / suite.root.relative_to(tree.source))
         (job,) = plan.jobs(replace(request, suite=suite, recipes=[recipe]))
         assert isinstance(job, Job)
-        job.recording, job.python = True, self.python or job.python
+        job.ignore_baselines, job.python = True, self.python or job.python
         if tree:
             job.paths, job.watch = tree.code_folders(), tree.modules()
         return job

@@ -9,12 +9,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nightbook.checks.traces import first_difference
-from nightbook.recording.probes import private
-from nightbook.recording.probes.jitter import Jitter
-from nightbook.recording.probes.randomness import ServedRandomness, Unreplayable, seeded
-from nightbook.recording.probes.ties import settle_ties
-from nightbook.recording.probes.tracer import Reading, Readings, Tracer
-from nightbook.recording.probes.widening import float64
+from nightbook.probes import private
+from nightbook.probes.jitter import Jitter
+from nightbook.probes.randomness import ServedRandomness, Unreplayable, seeded
+from nightbook.probes.ties import settle_ties
+from nightbook.probes.tracer import Reading, Readings, Tracer
+from nightbook.probes.widening import float64
 from nightbook.store.trace import Entry, Section, Trace
 
 Traced = Callable[[Tracer], object]

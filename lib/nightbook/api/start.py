@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from nightbook.api.run import Run
 from nightbook.errors import UsageError, unknown
-from nightbook.recording import device as devices
-from nightbook.recording.run import Run
+from nightbook.machine import device as devices
 from nightbook.store.job import Job, current_job
 from nightbook.store.parameters import converted
 from nightbook.store.record import RunRecord, new_id
@@ -54,7 +54,12 @@ def start(name: str, *, precision: str | None = None, chance_loss: float | None 
     source = suite.source(name)
     imported = re.findall(r"^\s*(?:import|from)\s+(\w+)", source, re.MULTILINE)
     uses_torch = "torch" in sys.modules or bool("torch" in imported and importlib.util.find_spec("torch"))
-    device = devices.choose(job.device, uses_torch, can_use_gpu=bool(_GPU_CODE.search(source)))
+    if uses_torch:
+        from nightbook.probes.devices import problem_with
+
+        device = devices.choose(job.device, problem_with)
+    else:
+        device = devices.choose(job.device) if job.device != "auto" or _GPU_CODE.search(source) else "cpu"
     record = RunRecord(
         id=run_id,
         recipe=name,
@@ -71,7 +76,7 @@ def start(name: str, *, precision: str | None = None, chance_loss: float | None 
     random.seed(job.seed)
     np.random.seed(job.seed)
     if uses_torch:
-        from nightbook.recording.probes.devices import prepare
+        from nightbook.probes.devices import prepare
 
         prepare(device, job.seed, precision)
     return Run(record, job, namespace, imported, uses_torch=uses_torch, supervised=given is not None)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nightbook.recording.probes.jitter import pattern
-from nightbook.recording.probes.names import Names
-from nightbook.recording.probes.private import Args, Kwargs, tensors_in, uncompiled, unobserved
-from nightbook.recording.probes.randomness import Unreplayable
-from nightbook.recording.probes.widening import NARROW
+from nightbook.probes.jitter import pattern
+from nightbook.probes.names import Names
+from nightbook.probes.private import Args, Kwargs, tensors_in, uncompiled, unobserved
+from nightbook.probes.randomness import Unreplayable
+from nightbook.probes.widening import NARROW
 from nightbook.store.trace import Phase
 
 MAX_STEPS = 64

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from nightbook.recording.commits import commits
-from nightbook.recording.device import nvidia_gpus
-from nightbook.store.record import Environment
+from nightbook.machine.commits import commits
+from nightbook.machine.device import nvidia_gpus
+from nightbook.machine.facts import Environment
 
 # Recorded whenever they are loaded, even if the notebook does not import them itself.
 _NUMERICAL = (

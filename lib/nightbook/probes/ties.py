@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nightbook.recording.probes.private import Args, Call, Kwargs, arguments, name_of
+from nightbook.probes.private import Args, Call, Kwargs, arguments, name_of
 
 GRID = 2.0**30
 

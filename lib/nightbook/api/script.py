@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from nightbook.api.command import execute
+from nightbook.api.run import Run
 from nightbook.errors import NightbookError, UsageError
 from nightbook.logs.reading import Reader
-from nightbook.recording.command import execute
-from nightbook.recording.run import Run
 from nightbook.store.record import Better
 
 OUTPUT_FILE = "output.log"

@@ -12,7 +12,9 @@ from nightbook.workflows.judging import Watcher, execute
 STORED_KINDS = ("replay", "quality", "speed")
 
 
-def record(request: plan.Request, runs: int, reason: str, runner: Runner, watcher: Watcher) -> list[NightbookError]:
+def record_baselines(
+    request: plan.Request, runs: int, reason: str, runner: Runner, watcher: Watcher
+) -> list[NightbookError]:
     """Record each recipe, and return what stopped some. One that fails keeps its baselines, and stops no other."""
     planned = plan.jobs(request)
     if not set(request.kinds) & set(STORED_KINDS):
@@ -34,7 +36,7 @@ def _run_seeds(job: Job, folder: Path, runs: int, runner: Runner, watcher: Watch
     runs = 1 if job.replay_only else runs  # a trace does not depend on the seed
     jobs = [plan.reseeded(job, job.seed + number, folder / f"seed-{job.seed + number}") for number in range(runs)]
     for number, seeded in enumerate(jobs):
-        seeded.recording, seeded.calibrate = True, number == 0
+        seeded.ignore_baselines, seeded.calibrate = True, number == 0
         if number > 1 and "speed" not in job.kinds:  # two seeds show that the trace is the same in every process
             seeded.kinds = [kind for kind in job.kinds if kind != "replay"]
     records: list[RunRecord] = []

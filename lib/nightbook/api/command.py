@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from nightbook.processes import descendants, kill_marked, mark_of
+from nightbook.machine.processes import descendants, kill_marked, mark_of
 
 _LOOK = 0.5  # seconds between calls of `follow`
 _MAX_SHOWN = 2**20  # bytes of output that the notebook keeps

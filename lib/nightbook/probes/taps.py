@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nightbook.recording.probes.private import Args, Call, Kwargs, map_tensors, name_of, unobserved
+from nightbook.probes.private import Args, Call, Kwargs, map_tensors, name_of, unobserved
 
 Keep = Callable[[str, Tensor], Tensor]  # what to remember of a named tensor
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nightbook.errors import NightbookError
-from nightbook.recording.probes.private import Args, Call, Kwargs, arguments, name_of
+from nightbook.probes.private import Args, Call, Kwargs, arguments, name_of
 
 Shape = tuple[int, ...]
 

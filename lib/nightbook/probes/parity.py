@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from nightbook.checks.parity import differs
 from nightbook.errors import UsageError, unknown
-from nightbook.recording.probes import private
-from nightbook.recording.probes.jitter import Jitter
-from nightbook.recording.probes.randomness import ServedRandomness, seeded
-from nightbook.recording.probes.taps import Keep, Taps, layers_of
-from nightbook.recording.probes.widening import float64
+from nightbook.probes import private
+from nightbook.probes.jitter import Jitter
+from nightbook.probes.randomness import ServedRandomness, seeded
+from nightbook.probes.taps import Keep, Taps, layers_of
+from nightbook.probes.widening import float64
 from nightbook.store.record import TensorError
 
 # The relative error of rounding once.

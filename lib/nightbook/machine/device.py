@@ -1,6 +1,7 @@
 """Choosing the device. A broken driver must never turn into a green night on the CPU."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -44,25 +45,22 @@ def system_shows_gpu() -> bool:
     return False
 
 
-def choose(asked: str, uses_torch: bool, can_use_gpu: bool) -> str:
-    """The device for `asked`, which is `auto`, `cpu`, `cuda` or `cuda:N`. Only torch's use of it is tried out."""
+def choose(asked: str, problem_with: Callable[[str], str] | None = None) -> str:
+    """The device for `asked`, which is `auto`, `cpu`, `cuda` or `cuda:N`, in a program that can use a GPU.
+
+    `problem_with` tries a device out with torch, and says why it failed. Without it, the driver is asked.
+    """
     if asked == "cpu":
         return asked
-    if not uses_torch:
-        if asked == "auto" and not (can_use_gpu and system_shows_gpu()):
-            return "cpu"
-        if not visible_gpus():
-            raise NightbookError("A GPU is wanted, but the driver shows none. Check nvidia-smi, or give --device cpu.")
-        return "cuda" if asked == "auto" else asked
-    from nightbook.recording.probes import devices
-
     wanted = "cuda" if asked == "auto" else asked
-    problem = devices.problem_with(wanted)
+    problem = problem_with(wanted) if problem_with else "" if visible_gpus() else "the driver shows none"
     if not problem:
         return wanted
     if asked == "auto" and not system_shows_gpu():
         return "cpu"
-    situation = "This machine has a GPU" if asked == "auto" else f"{asked} was asked for"
+    if not problem_with:
+        raise NightbookError(f"A GPU is wanted, but {problem}. Check nvidia-smi, or give --device cpu.")
+    situation = "This machine has a GPU" if asked == "auto" else f"The GPU {asked} was asked for"
     raise NightbookError(
         f"{situation}, but torch cannot use it: {problem}. Check nvidia-smi and the torch build, "
         "or run on the CPU with --device cpu."

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from nightbook.store.record import Load
+from nightbook.machine.facts import Load
 
 _BLOCK = bytes(1 << 20)
 

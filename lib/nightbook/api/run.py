@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
+from nightbook.api import timing
+from nightbook.api.curves import CurveLog, as_number
+from nightbook.api.display import Display
 from nightbook.checks.verdict import judge
 from nightbook.errors import NightbookError, RunFailed, UsageError, unknown
-from nightbook.recording import environment, timing
-from nightbook.recording.curves import CurveLog, as_number
-from nightbook.recording.display import Display
-from nightbook.recording.load import LoadMeter
+from nightbook.machine import environment
+from nightbook.machine.load import LoadMeter
 from nightbook.store import baseline, files, known
 from nightbook.store.job import Job
 from nightbook.store.journal import Journal
@@ -23,7 +24,7 @@ from nightbook.store.suite import Suite
 from nightbook.store.summary import RecipeVerdict
 
 if TYPE_CHECKING:
-    from nightbook.recording.probes.tracer import Tracer
+    from nightbook.probes.tracer import Tracer
 
 _TICK = 1.0  # seconds between looks at the logged values
 
@@ -134,7 +135,7 @@ class Run:
     def clock(self) -> float:
         """Seconds on a monotonic clock, read once the device has done all its work."""
         if self._torch_gpu:
-            from nightbook.recording.probes.devices import synchronize
+            from nightbook.probes.devices import synchronize
 
             synchronize()
         return time.perf_counter()
@@ -145,14 +146,14 @@ class Run:
         """Milliseconds of `repeats` calls of each function, interleaved. It stops early after `budget` seconds."""
         stopwatch: timing.Stopwatch = timing.wall_seconds
         if self._torch_gpu:
-            from nightbook.recording.probes.devices import cuda_seconds
+            from nightbook.probes.devices import cuda_seconds
 
             stopwatch = cuda_seconds
         return timing.interleaved(functions, stopwatch, repeats, warmup, budget)
 
     def peak_memory(self, function: Callable[[], object]) -> float:
         """The most megabytes of torch tensors that a call of `function` holds, beyond those that existed before."""
-        from nightbook.recording.probes.devices import peak_bytes
+        from nightbook.probes.devices import peak_bytes
 
         return peak_bytes(function, self.device) / 1e6
 
@@ -163,7 +164,7 @@ class Run:
         """
         if "replay" not in self.record.kinds:
             return
-        from nightbook.recording.probes import replay
+        from nightbook.probes import replay
 
         def traced(tracer: "Tracer") -> None:
             seed = {"seed": self._namespace["seed"]} if "seed" in self.record.parameters else {}
@@ -179,7 +180,7 @@ class Run:
         replay_only = self._job.replay_only
         stored = self._baseline().replay
         # A trace that may be accepted later needs its noise measured. A gate for a pull request does not wait for that.
-        renew = self._supervised and not replay_only and not self._job.recording
+        renew = self._supervised and not replay_only and not self._job.ignore_baselines
         self.record.replay, problem = replay.capture(
             traced, stored.trace if stored else None, calibrate=self._job.calibrate, calibrate_if_changed=renew
         )
@@ -193,7 +194,7 @@ class Run:
     def parity(self, name: str, model: Any, /, *inputs: Any, **options: Any) -> None:
         """Compare a fast path with `model` in float64. For the options, see `probes.parity.compare`."""
         if "parity" in self.record.kinds and not self._tracer:
-            from nightbook.recording.probes import parity
+            from nightbook.probes import parity
 
             self._display.progress(f"parity: {name}")
             self.record.parity[name] = parity.compare(model, *inputs, **options)
@@ -285,14 +286,14 @@ class Run:
             raise NightbookError(self.verdict.message)
 
     def _baseline(self) -> baseline.Baseline:
-        if self._job.recording:
+        if self._job.ignore_baselines:
             return baseline.Baseline()
         return baseline.load(Suite(self._job.suite).baselines(self.record.recipe, self.record.profile), self.record)
 
     def _describe(self) -> None:
         gpu = ""
         if self._torch_gpu:
-            from nightbook.recording.probes.devices import gpu_name
+            from nightbook.probes.devices import gpu_name
 
             gpu = gpu_name()
         self.record.environment = environment.describe(self.device, self._imported, self._job.suite, gpu)

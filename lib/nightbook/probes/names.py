@@ -4,7 +4,7 @@ from collections import Counter
 
 from torch import Tensor, nn
 
-from nightbook.recording.probes.private import plain_name
+from nightbook.probes.private import plain_name
 
 
 class Names:

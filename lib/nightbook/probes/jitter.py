@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nightbook.recording.probes.private import Args, Call, Kwargs, is_mutating, map_tensors, name_of, tensors_in
+from nightbook.probes.private import Args, Call, Kwargs, is_mutating, map_tensors, name_of, tensors_in
 
 # The operators whose last bits depend on the kernel: sums, and functions that are approximated.
 _INEXACT = re.compile(

@@ -40,7 +40,7 @@ class CurveLog:
         """Move the values that have reached the host into the curves; with `wait`, all of them."""
         points, self._new = self._new, []
         if self._copying or not all(isinstance(value, float) for _, _, value in points):
-            from nightbook.recording.probes.devices import Download
+            from nightbook.probes.devices import Download
 
             self._copying.append((points, Download([value for _, _, value in points])))
             points = []

@@ -1,0 +1,30 @@
+"""What a run record says of the machine that it was made on."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class _Facts(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Load(_Facts):
+    """How busy the machine was with other work."""
+
+    probe_seconds: float  # a fixed workload that uses no framework
+    foreign_share: float  # the share of all CPU time that went to other processes
+
+
+class Environment(_Facts):
+    machine: str = ""  # a coarse kind of machine, which keys the speed baselines
+    host: str = ""
+    python: str = ""
+    executable: str = ""
+    system: str = ""
+    driver: str = ""
+    packages: dict[str, str] = {}
+    commits: dict[str, str] = {}  # of the suite, and of packages installed from a checkout or a git URL
+
+    def facts(self) -> dict[str, str]:
+        plain = {name: getattr(self, name) for name in ("python", "machine", "host", "driver", "system")}
+        commits = {f"commit of {name}": commit for name, commit in self.commits.items()}
+        return {name: fact for name, fact in (self.packages | commits | plain).items() if fact}

@@ -1,1 +1,0 @@
-"""The parts of recording that load torch. They are imported only when a notebook uses torch."""
