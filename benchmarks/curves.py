@@ -1,6 +1,6 @@
 """Quality's false alarms and power on real runs of modded-nanogpt, beside simpler rules.
 
-Each trial draws 10 runs as the baseline, one as the night and three as its confirmation.
+Each trial draws 10 runs as the baseline, one as the night and up to six for its confirmation.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from nightbook.checks import curves
+from nightbook.checks.gate import MAX_REPEATS, REPEATS
 from nightbook.checks.verdict import judge, wants_repeats
 from nightbook.store.baseline import Baseline, RunsBaseline, StoredRun
 from nightbook.store.record import Curve, Metric, RunRecord
@@ -49,7 +50,10 @@ def fails(stored: list[RunRecord], night: RunRecord, repeats: list[RunRecord], w
     windows = {"loss": edges} if with_curve else {}
     baseline = Baseline(quality=RunsBaseline(recorded=NOW, reason="", parameters={}, windows=windows, runs=runs))
     verdict = judge(night, baseline)
-    return (judge(night, baseline, repeats) if wants_repeats(verdict) else verdict).verdict == "failed"
+    for count in (REPEATS, MAX_REPEATS):
+        if wants_repeats(verdict):
+            verdict = judge(night, baseline, repeats[:count])
+    return verdict.verdict == "failed"
 
 
 def rates(table: pd.DataFrame, before: str, after: str, trials: int) -> dict[str, float]:
@@ -58,7 +62,7 @@ def rates(table: pd.DataFrame, before: str, after: str, trials: int) -> dict[str
     for _ in range(trials):
         order = generator.permutation(len(old))
         stored = [old[index] for index in order[:10]]
-        night, *repeats = (new[i] for i in (order[10:] if before == after else generator.permutation(len(new)))[:4])
+        night, *repeats = (new[i] for i in (order[10:] if before == after else generator.permutation(len(new)))[:7])
         finals = np.array([run.metrics["final_loss"].value for run in stored])
         gap = night.metrics["final_loss"].value - finals.mean()
         counts.update({"fixed 1%": int(gap > 0.01 * finals.mean())})

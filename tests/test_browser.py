@@ -109,5 +109,5 @@ def test_the_exploration_notebook_runs_and_the_frames_are_tidy(project, monkeypa
     assert explore.compare(first, "runs/latest").set_index("name").change["error"] == -0.5
     assert explore.metrics().query("metric == 'error'").value.tolist() == [0.5]
     assert explore.baselines().value.tolist() == [1.0]
-    assert explore.checks().query("kind == 'quality'").outcome.tolist() == ["improved"]
+    assert explore.checks().query("kind == 'quality'").outcome.tolist() == ["suspect"]
     assert explore.history().query("metric == 'error'").overridden.tolist() == [False, True]

@@ -36,7 +36,8 @@ def test_false_alarms_stay_within_the_budget(noise):
 
 def test_a_notebook_alone_alarms_at_the_budgets_rate():
     nights = NOISES["lognormal"](np.random.default_rng(1), (20_000, 11)).tolist()
-    outcomes = [Gate(Noise.of(runs[:10], "lower"), BUDGET, 0.05).decide(runs[10]).outcome for runs in nights]
+    decisions = [Gate(Noise.of(runs[:10], "lower"), BUDGET, 0.05).decide(runs[10]) for runs in nights]
+    outcomes = [decision.outcome for decision in decisions if decision.doubt != "too good"]
     assert outcomes.count("fail") / len(nights) == pytest.approx(BUDGET, abs=0.001)
     assert outcomes.count("suspect") / len(nights) == pytest.approx(0.018, abs=0.003)
 
@@ -64,14 +65,16 @@ def test_real_runs_give_the_advertised_rates(real_data):
         (0.9, [], "improved"),
         (1.035, [], "suspect"),
         (1.2, [], "fail"),
-        (1.2, [1.0, 1.01, 0.99], "pass"),
+        (1.035, [1.0, 1.01, 0.99], "pass"),
+        (1.2, [1.0, 1.01, 0.99], "suspect"),
+        (0.5, [], "suspect"),
         (1.035, [1.04, 1.05, 1.04], "fail"),
     ],
 )
 def test_fresh_seeds_decide_what_is_past_the_screen(value, repeats, outcome):
     verdict = judge(record(error=value), STORED, [record(100 + n, error=v) for n, v in enumerate(repeats)])
     assert [check.outcome for check in verdict.checks if check.kind == "quality"] == [outcome]
-    assert wants_repeats(verdict) == (outcome in ("suspect", "fail") and not repeats)
+    assert wants_repeats(verdict) == (value > 1 and not repeats)
 
 
 @pytest.mark.parametrize("values", [[100.0] * 10, [100.0], [100.0, 99.0]])

@@ -1,13 +1,13 @@
 """Collecting logged values without waiting for the device."""
 
 import math
-from bisect import bisect_left
 from collections import deque
+from collections.abc import Hashable
 from typing import Any
 
 from nightbook.errors import UsageError
 from nightbook.store.journal import Journal
-from nightbook.store.record import Curve
+from nightbook.store.record import Curve, Step
 
 
 class CurveLog:
@@ -15,26 +15,41 @@ class CurveLog:
 
     def __init__(self, curves: dict[str, Curve], journal: Journal | None = None) -> None:
         self._curves, self._journal = curves, journal
-        self._new: list[tuple[int, str, Any]] = []
+        self._new: list[tuple[Step, str, Any]] = []
         self._copying: deque[Any] = deque()
-        self._shifts: dict[str, int] = {}
-        self._stale: set[str] = set()
+        self._shifts: dict[str, Step] = {}
+        self._owned: list[tuple[Hashable, list[tuple[Step, str, float]]]] = []  # the points as they were given
         self.nonfinite: set[str] = set()  # the curves that have such a value
 
-    def add(self, step: int, values: dict[str, Any]) -> None:
+    def add(self, step: Step, values: dict[str, Any]) -> None:
         for name, value in values.items():
             if getattr(value, "is_cuda", False) and value.numel() == 1:
-                self._new.append((int(step), name, value.detach().clone()))
+                self._new.append((step, name, value.detach().clone()))
             elif self._new or self._copying:  # it keeps its place in the queue
-                self._new.append((int(step), name, as_number(name, value)))
+                self._new.append((step, name, as_number(name, value)))
             else:
-                self._append(int(step), name, as_number(name, value))
+                self._append(step, name, as_number(name, value))
 
-    def expect_rerun(self) -> None:
-        """A cell may be running again: a curve that now goes back replaces its old points."""
+    def hand_to(self, owner: Hashable, step: Step, replacing: Hashable) -> list[Hashable]:
+        """The next points are `owner`'s, and begin at `step`. Return the other owners that lose theirs.
+
+        If that goes back into the points of `replacing`, the curves are wound back to there: all that was logged
+        afterwards came from weights that are gone.
+        """
         self.collect(wait=True)
-        self._stale = set(self._curves)
-        self._shifts.clear()
+        kept, lost = self._owned, []
+        for index, (whose, points) in enumerate(self._owned):
+            cut = next((place for place, point in enumerate(points) if whose == replacing and point[0] >= step), None)
+            if cut is not None:
+                kept, lost = [*self._owned[:index], (whose, points[:cut])], self._owned[index + 1 :]
+                break
+        self._rebuild(kept)
+        self._owned.append((owner, []))
+        return [whose for whose, _ in lost if whose not in (owner, replacing)]
+
+    def withdraw(self, owner: Hashable) -> None:
+        self.collect(wait=True)
+        self._rebuild([entry for entry in self._owned if entry[0] != owner])
 
     def collect(self, *, wait: bool) -> None:
         """Move the values that have reached the host into the curves; with `wait`, all of them."""
@@ -50,22 +65,37 @@ class CurveLog:
         for step, name, value in points:
             self._append(step, name, value)
 
-    def _append(self, step: int, name: str, value: float) -> None:
+    def _rebuild(self, owned: list[tuple[Hashable, list[tuple[Step, str, float]]]]) -> None:
+        for name in {name for _, points in self._owned for _, name, _ in points}:
+            self._curves.pop(name, None)
+        self._owned, self._shifts, self.nonfinite = [], {}, set()
+        for owner, points in owned:
+            self._owned.append((owner, []))
+            for point in points:
+                self._append(*point)
+
+    def _append(self, step: Step, name: str, value: float) -> None:
         curve = self._curves.get(name) or self._curves.setdefault(name, Curve())
-        if name in self._stale:
-            self._stale.remove(name)
-            keep = bisect_left(curve.steps, step)
-            del curve.steps[keep:], curve.values[keep:]
-            if all(map(math.isfinite, curve.values)):
-                self.nonfinite.discard(name)
-        if curve.steps and step + self._shifts.get(name, 0) < curve.steps[-1]:  # a counter that restarts each epoch
-            self._shifts[name] = curve.steps[-1] + 1 - step
-        curve.steps.append(step + self._shifts.get(name, 0))
+        if self._owned:
+            self._owned[-1][1].append((step, name, value))
+        step += self._shifts.get(name, 0)
+        if curve.steps and step < curve.steps[-1]:  # a counter that restarts each epoch
+            following = math.floor(curve.steps[-1]) + 1
+            self._shifts[name] = self._shifts.get(name, 0) + following - math.floor(step)
+            step += following - math.floor(step)
+        curve.steps.append(step)
         curve.values.append(value)
         if self._journal:
-            self._journal.add(name, curve.steps[-1], value)
+            self._journal.add(name, step, value)
         if not math.isfinite(value):
             self.nonfinite.add(name)
+
+
+def as_step(step: Any) -> Step:
+    """A whole number stays one. A fraction, as of an epoch, is kept."""
+    if not math.isfinite(number := as_number("The step of run.log", step)):
+        raise UsageError(f"The step of run.log is {number}. Give a count of steps, or of epochs.")
+    return int(number) if number.is_integer() else number
 
 
 def as_number(name: str, value: Any) -> float:

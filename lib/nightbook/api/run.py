@@ -5,22 +5,23 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
-from nightbook.api import timing
-from nightbook.api.curves import CurveLog, as_number
-from nightbook.api.display import Display
-from nightbook.checks.verdict import judge
+from nightbook.api import hosts, timing
+from nightbook.api.backend import Backend
+from nightbook.api.curves import as_number, as_step
+from nightbook.api.reports import refuse_misspelt_options
 from nightbook.errors import NightbookError, RunFailed, UsageError, unknown
 from nightbook.machine import environment
 from nightbook.machine.load import LoadMeter
-from nightbook.store import baseline, files, known
+from nightbook.store import files
 from nightbook.store.job import Job
-from nightbook.store.journal import Journal
-from nightbook.store.record import RECORD_FILE, Better, Curve, Expectation, Metric, RunRecord
+from nightbook.store.record import RECORD_FILE, Better, Curve, Expectation, Metric, RunRecord, Step
+from nightbook.store.roles import Resource
 from nightbook.store.secrets import Redactor
-from nightbook.store.suite import Suite
 from nightbook.store.summary import RecipeVerdict
 
 if TYPE_CHECKING:
@@ -30,7 +31,11 @@ _TICK = 1.0  # seconds between looks at the logged values
 
 
 class Run:
-    """One run of a recipe. `nightbook.start` makes it, and `finish` judges it."""
+    """One run of a recipe, which records what it is told. `nightbook.start` makes it, and `finish` ends it.
+
+    Its host shows and judges it, and its backend drives the device. Without a `host`, one is made for the notebook's
+    `namespace`, and `supervised` says whether the runner began it. `imported` names packages whose versions are kept.
+    """
 
     def __init__(
         self,
@@ -39,24 +44,22 @@ class Run:
         namespace: dict[str, Any],
         imported: Iterable[str],
         *,
-        uses_torch: bool,
-        supervised: bool,
+        uses_torch: bool = False,
+        supervised: bool = False,
+        host: hosts.Host | None = None,
+        backend: Backend | None = None,
     ) -> None:
+        if uses_torch:
+            import_module("torch")
         self.record = record
         self.folder = job.folder  # for files that the recipe makes
         self.suite = job.suite
-        self.device = record.device
-        self.precision = record.precision
         self.verdict: RecipeVerdict | None = None  # set by `finish`, where the notebook runs by itself
         self._job = job
-        self._namespace = namespace
         self._imported = list(imported)
-        self._supervised = supervised
-        self._torch_gpu = uses_torch and self.device != "cpu"
-        self._curves = CurveLog(record.curves, Journal(job.folder) if supervised else None)
-        self._display = Display(job, supervised)
-        if self._display.interactive:  # pauses between cells, and drawing the curve, would read as a slowdown
-            record.kinds = [kind for kind in record.kinds if kind != "speed"]
+        self._host = host or hosts.around(job, namespace, supervised)
+        self._backend = backend or Backend(record, job.device)
+        self._reports, self._curves = self._host.attach(record)
         self._hide = Redactor(os.environ, record.parameters)
         record.parameters = self._hide(record.parameters)
         self._tracer: Tracer | None = None
@@ -69,20 +72,39 @@ class Run:
         self._save()
 
     def _ipython_display_(self) -> None:
-        self._display.run(self.verdict, self.record, self._baseline())
+        from nightbook.report import jupyter
+
+        jupyter.show(self.verdict, self.record, self._host.baseline())
+
+    @cached_property
+    def device(self) -> str:
+        """Where to train: `cpu`, `cuda` or `cuda:N`."""
+        return self._backend.device()
+
+    @cached_property
+    def precision(self) -> str:
+        """What to train in: on a GPU what `start` was given, and else float32."""
+        self._backend.device()
+        return self.record.precision
 
     @property
     def seed(self) -> int:
         """The run's seed; 0 during a replay, so that one trace serves every seed."""
         return 0 if self._tracer else self.record.seed
 
-    def log(self, step: int, /, **values: Any) -> None:
-        """Add a point to each named curve, without waiting for the GPU. A non-finite loss soon ends the run."""
+    def log(self, step: Step, /, **values: Any) -> None:
+        """Add a point to each named curve, without waiting for the GPU. A non-finite loss soon ends the run.
+
+        `step` counts batches or epochs, and may be a fraction.
+        """
         if self._tracer:
             self._tracer.logged(values)
             return
-        if self._display.in_new_cell():
-            self._curves.expect_rerun()
+        if type(step) is not int:
+            step = as_step(step)
+        if self._host.begins_logging:
+            self._host.first_point(step)
+            self._next_tick = 0.0
         self._curves.add(step, values)
         now = time.monotonic()
         self._logged[1:] = [now]
@@ -110,22 +132,46 @@ class Run:
         at_least, at_most: hard limits, which need no baseline.
         min_change: the smallest change worth an alarm, as a share of the baseline (0.01 is 1%).
         """
+        refuse_misspelt_options(values, "run.result")
+        caller = sys._getframe(1)
         for name, value in values.items():
             metric = Metric(value=as_number(name, value), at_least=at_least, at_most=at_most, min_change=min_change)
-            self._report(name, metric, "quality", better, gate)
+            self._report(name, metric, "quality", better, gate, place=(caller.f_code, caller.f_lasti))
+        self._reported()
 
-    def speed(self, *, better: Better = "lower", gate: bool = True, min_change: float = 0.0, **values: Any) -> None:
-        """Report times, ratios or memory. A list of samples is kept whole, and its median is judged."""
+    def speed(
+        self,
+        *,
+        better: Better = "lower",
+        gate: bool = True,
+        at_least: float | None = None,
+        at_most: float | None = None,
+        min_change: float = 0.0,
+        measures: Resource | None = None,
+        **values: Any,
+    ) -> None:
+        """Report times, ratios or memory. A list of samples is kept whole, and its median is judged.
+
+        measures: "time", which a busy machine excuses, or "memory". By default, memory if the name has that word.
+        """
+        refuse_misspelt_options(values, "run.speed")
+        if measures not in (None, "time", "memory"):
+            raise unknown("value of measures", str(measures), ["time", "memory"])
         self._own_timing |= gate and not self._tracer
         for name, value in values.items():
             samples = [as_number(name, sample) for sample in value] if isinstance(value, list | tuple) else []
             typical = statistics.median(samples) if samples else as_number(name, value)
-            self._report(name, Metric(value=typical, samples=samples, min_change=min_change), "speed", better, gate)
+            metric = Metric(value=typical, at_least=at_least, at_most=at_most, min_change=min_change)
+            metric.samples, metric.measures = samples, measures
+            self._report(name, metric, "speed", better, gate)
+        self._reported()
 
     def expect(self, name: str, holds: object, message: str) -> None:
-        """Require a fact, as a health check. `message` should read well whether it holds or not."""
+        """Require a fact, as a health check. It must hold at every call. `message` should read well either way."""
         if not self._tracer:
-            self.record.expectations[name] = Expectation(holds=bool(holds), message=self._hide(message))
+            fact = Expectation(holds=bool(holds), message=self._hide(message))
+            self._reports.add(self._host.owner, "expectations", name, fact)
+            self._reported(real_work=False)
 
     def data(self, fingerprint: str) -> None:
         """Note which data the run used. A verdict says so when it is not the baseline's."""
@@ -134,22 +180,14 @@ class Run:
 
     def clock(self) -> float:
         """Seconds on a monotonic clock, read once the device has done all its work."""
-        if self._torch_gpu:
-            from nightbook.probes.devices import synchronize
-
-            synchronize()
+        self._backend.synchronize()
         return time.perf_counter()
 
     def time(
         self, *, repeats: int = 10, warmup: int = 2, budget: float | None = None, **functions: Callable[[], object]
     ) -> dict[str, list[float]]:
         """Milliseconds of `repeats` calls of each function, interleaved. It stops early after `budget` seconds."""
-        stopwatch: timing.Stopwatch = timing.wall_seconds
-        if self._torch_gpu:
-            from nightbook.probes.devices import cuda_seconds
-
-            stopwatch = cuda_seconds
-        return timing.interleaved(functions, stopwatch, repeats, warmup, budget)
+        return timing.interleaved(functions, self._backend.stopwatch, repeats, warmup, budget)
 
     def peak_memory(self, function: Callable[[], object]) -> float:
         """The most megabytes of torch tensors that a call of `function` holds, beyond those that existed before."""
@@ -160,84 +198,103 @@ class Run:
     def replay(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Trace `function(*args, **kwargs)`, a few training steps, in float64. Call it before the real training.
 
-        The function must build its own model. Where only replay was asked for, the notebook ends here.
+        The function must build its own model. Each call has a trace of its own, named after the function. Where only
+        replay was asked for, the notebook ends after the last.
         """
         if "replay" not in self.record.kinds:
             return
         from nightbook.probes import replay
 
         def traced(tracer: "Tracer") -> None:
-            seed = {"seed": self._namespace["seed"]} if "seed" in self.record.parameters else {}
-            self._namespace.update(dict.fromkeys(seed, 0))
             self._tracer = tracer
             try:
-                function(*args, **kwargs)
+                with self._host.seed_zero():
+                    function(*args, **kwargs)
             finally:
                 self._tracer = None
-                self._namespace.update(seed)
 
-        self._display.progress("replay")
-        replay_only = self._job.replay_only
-        stored = self._baseline().replay
-        # A trace that may be accepted later needs its noise measured. A gate for a pull request does not wait for that.
-        renew = self._supervised and not replay_only and not self._job.ignore_baselines
-        self.record.replay, problem = replay.capture(
-            traced, stored.trace if stored else None, calibrate=self._job.calibrate, calibrate_if_changed=renew
+        self._backend.verify()
+        self._host.progress("replay")
+        stored = self._host.baseline().replay
+        trace, problem = replay.capture(
+            traced,
+            stored.traces if stored else (),
+            calibrate=self._job.calibrate,
+            calibrate_if_changed=self._host.keeps_traces,
         )
-        self.record.replay_problem = self._hide(problem)
+        if trace:
+            trace.name = self._reports.name_for(function)
+        self._reports.replay(self._host.owner, trace, self._hide(problem))
         self._save()
-        if replay_only:
-            self.record.trained = False
-            self.finish()
-            sys.exit(0)  # papermill skips the remaining cells
+        self._reported(real_work=False)
+        self._end_if_replayed(just_replayed=True)
 
     def parity(self, name: str, model: Any, /, *inputs: Any, **options: Any) -> None:
-        """Compare a fast path with `model` in float64. For the options, see `probes.parity.compare`."""
+        """Compare a fast path with `model` in float64. For the options, see `nightbook.probes.parity.compare`."""
         if "parity" in self.record.kinds and not self._tracer:
             from nightbook.probes import parity
 
-            self._display.progress(f"parity: {name}")
-            self.record.parity[name] = parity.compare(model, *inputs, **options)
+            self._host.progress(f"parity: {name}")
+            self._reports.add(self._host.owner, "parity", name, parity.compare(model, *inputs, **options))
             self._save()
+            self._reported()
 
     def progress(self, line: str) -> None:
         """Say what the notebook is doing, on the runner's terminal."""
-        self._display.progress(self._hide(line))
+        self._host.progress(self._hide(line))
 
     def show_curve(self, name: str, curve: Curve) -> None:
         """Take the loss so far from another program's output."""
-        self.record.loss = name
-        self.record.curves.clear()
-        self.record.curves[name] = curve
-        self._display.in_new_cell()
-        self._display.training(self.record, self._baseline)
+        if self._host.begins_logging:
+            self._host.first_point(curve.steps[0])
+        self._take_curves(name, {name: curve})
+        self._host.training()
         self._save()
 
     def adopt(self, other: RunRecord, *, stopped: bool) -> None:
         """Take what another program's log measured. `stopped`: it ended on a loss that is not finite."""
-        self.record.loss = other.loss
-        self.record.curves.clear()
-        self.record.curves.update(other.curves)
-        self.record.metrics.update(other.metrics)
+        self._take_curves(other.loss, other.curves)
+        for name, metric in other.metrics.items():
+            self._reports.metric(self._host.owner, name, metric)
         for name, fact in other.expectations.items():
             self.expect(name, fact.holds, fact.message)
         self._own_timing = True
         self._save()
         if stopped:
             self._stop()
+        self._reported()
+
+    def take_over(self, earlier: "Run") -> None:
+        """Keep what an earlier run of the same job found. Its curves are judged now, since this run's replace them."""
+        earlier._curves.collect(wait=True)
+        self._reports.take_over(earlier.record)
+        self._save()
 
     def finish(self) -> None:
         """Store the run, and show its verdict and plots. It raises `RunFailed` if a check failed.
 
-        Under the runner, which may first repeat the run, the verdict is left to it.
+        Under the runner, which may first repeat the run, the verdict is left to it. What is reported afterwards
+        still counts.
         """
+        self._backend.verify()
         self._curves.collect(wait=True)
         self._add_default_speed()
         self.record.load = self._load.read()
         self._conclude("finished")
 
+    def _take_curves(self, loss: str, curves: dict[str, Curve]) -> None:
+        self.record.loss = loss
+        self.record.curves.clear()
+        self.record.curves.update(curves)
+
     def _report(
-        self, name: str, metric: Metric, kind: Literal["quality", "speed"], better: Better | None, gate: bool
+        self,
+        name: str,
+        metric: Metric,
+        kind: Literal["quality", "speed"],
+        better: Better | None,
+        gate: bool,
+        place: Hashable = None,
     ) -> None:
         if better not in (None, "lower", "higher"):
             raise unknown("value of better", str(better), ["lower", "higher"])
@@ -245,25 +302,49 @@ class Run:
             raise UsageError(f"min_change of {name} is {metric.min_change}. Give a share, such as 0.01 for 1%.")
         if not self._tracer:
             metric.kind, metric.better, metric.gate = kind, better, gate and better is not None
-            self.record.metrics[name] = metric
+            self._reports.metric(self._host.owner, name, metric, place)
+
+    def _reported(self, *, real_work: bool = True) -> None:
+        if self._tracer:
+            return
+        self._host.reported()
+        if self.record.status == "finished":
+            self._save()
+            if self._host.late_report():
+                self._conclude("finished")
+        elif real_work:
+            self._end_if_replayed(just_replayed=False)
+
+    def _end_if_replayed(self, *, just_replayed: bool) -> None:
+        if self._host.replay_is_all(just_replayed=just_replayed):
+            self.record.trained = False
+            self.finish()
+            raise SystemExit(0)  # papermill skips the remaining cells
 
     def _add_default_speed(self) -> None:
         """A recipe that times nothing itself is judged by its training time and its process's memory."""
         if not self.record.trained or self._own_timing:
             return
         first, last = self._logged if len(self._logged) == 2 else (self._began, time.monotonic())
-        unit = 1 if sys.platform == "darwin" else 1024
-        seconds = max(last - first, 1e-6)
+        seconds, unit = max(last - first, 1e-6), 1 if sys.platform == "darwin" else 1024
+        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
         # Under a second, scheduling noise is most of the time.
-        self._report("train_seconds", Metric(value=seconds), "speed", "lower", seconds >= 1)
-        memory = Metric(value=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6, min_change=0.1)
+        self._report("train_seconds", Metric(value=seconds, measures="time"), "speed", "lower", seconds >= 1)
+        memory = Metric(value=megabytes, min_change=0.1, measures="memory")
         self._report("process_memory_mb", memory, "speed", "lower", True)
 
     def _tick(self) -> None:
-        self._curves.collect(wait=False)
+        self._backend.verify()
+        late = self.record.status == "finished"
+        self._curves.collect(wait=late)
         if self.record.loss_name in self._curves.nonfinite:
             self._stop()
-        self._display.training(self.record, self._baseline)
+        if late:  # no later call is sure to come, so each point is looked at
+            if self._curves.nonfinite:
+                self._reported()
+            return
+        self._end_if_replayed(just_replayed=False)
+        self._host.training()
         self._next_tick = time.monotonic() + _TICK
 
     def _stop(self) -> None:
@@ -271,34 +352,21 @@ class Run:
         raise RunFailed(f"{self.record.loss_name} is not finite, so the run was stopped.")
 
     def _conclude(self, status: Literal["finished", "stopped"]) -> None:
-        self.record.status = status
+        self.record.status, self._next_tick = status, 0.0
+        self._host.settle()
         self._describe()
         self._save()
-        if self._supervised:
-            print("The run is recorded. Its verdict and plots are at the top.")
-            return
-        stored = self._baseline()
-        self.verdict = judge(self.record, stored, listed=known.load(Suite(self._job.suite)))
-        self._display.run(self.verdict, self.record, stored)
-        if self.verdict.verdict == "failed":
+        self.verdict = self._host.announce()
+        if self.verdict and self.verdict.verdict == "failed":
             raise RunFailed(self.verdict.message)
-        if self.verdict.verdict == "error":
+        if self.verdict and self.verdict.verdict == "error":
             raise NightbookError(self.verdict.message)
 
-    def _baseline(self) -> baseline.Baseline:
-        if self._job.ignore_baselines:
-            return baseline.Baseline()
-        return baseline.load(Suite(self._job.suite).baselines(self.record.recipe, self.record.profile), self.record)
-
     def _describe(self) -> None:
-        gpu = ""
-        if self._torch_gpu:
-            from nightbook.probes.devices import gpu_name
-
-            gpu = gpu_name()
-        self.record.environment = environment.describe(self.device, self._imported, self._job.suite, gpu)
+        record = self.record
+        record.environment = environment.describe(record.device, self._imported, self.suite, self._backend.gpu_name)
         files_of = {name: getattr(sys.modules.get(name), "__file__", None) for name in self._job.watch}
-        self.record.origins = {name: file for name, file in files_of.items() if file}
+        record.origins = {name: file for name, file in files_of.items() if file}
 
     def _save(self) -> None:
         self.record.seconds = round(time.monotonic() - self._began, 3)

@@ -1,6 +1,6 @@
 """What differs between a run and its baseline, other than the results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nightbook.store.baseline import Provenance
@@ -9,17 +9,32 @@ from nightbook.store.record import RunRecord
 
 
 def overrides(run: RunRecord | Provenance, stored: Provenance) -> list[str]:
-    """The parameters and data in which `run` departs from a baseline file."""
-    same_data = bool(run.data) and run.data == stored.data  # it may have moved
-    ignored = SPECIAL.keys() | ({"data"} if same_data else set())
-    found = [
-        f"{name} {_shown(was)} -> {_shown(run.parameters[name])}"
+    """The parameters and data in which `run` departs from a baseline file. Data that has only moved does not."""
+    found = _parameters(run, stored)
+    if run.data and run.data == stored.data:
+        found.pop("data", None)
+    elif run.data and stored.data:
+        found["data fingerprint"] = f"data fingerprint {stored.data} -> {run.data}"
+    return list(found.values())
+
+
+def departures(record: RunRecord, files: Sequence[Provenance]) -> list[str]:
+    """All that a verdict names: what differs from the baseline, and each `-p` that the baseline does not share."""
+    found = [line for file in files for line in overrides(record, file)]
+    for file in files:
+        if (moved := _parameters(record, file).get("data")) and moved not in found:
+            found.append(f"{moved}, with the same fingerprint")
+    stored = SPECIAL.keys() | {name for file in files for name in file.parameters}
+    found += [f"{name} set to {_shown(value)}" for name, value in record.overrides.items() if name not in stored]
+    return list(dict.fromkeys(found))
+
+
+def _parameters(run: RunRecord | Provenance, stored: Provenance) -> dict[str, str]:
+    return {
+        name: f"{name} {_shown(was)} -> {_shown(run.parameters[name])}"
         for name, was in stored.parameters.items()
-        if name in run.parameters and name not in ignored and run.parameters[name] != was
-    ]
-    if run.data and stored.data and not same_data:
-        found.append(f"data fingerprint {stored.data} -> {run.data}")
-    return found
+        if name in run.parameters and name not in SPECIAL and run.parameters[name] != was
+    }
 
 
 def environment_changes(record: RunRecord, stored: Provenance) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nightbook.checks import changes, quality, speed
 from nightbook.checks.replay import describe
 from nightbook.checks.stats import student
-from nightbook.checks.traces import first_difference
+from nightbook.checks.traces import first_change
 from nightbook.checks.wording import number, percent
 from nightbook.store.files import Document, Model
 from nightbook.store.record import Better, Metric, RunRecord
@@ -63,14 +63,15 @@ def _has(run: RunRecord, name: str) -> bool:
 
 
 def _replay(before: Sequence[RunRecord], after: Sequence[RunRecord]) -> str:
-    ours, theirs = (next((run.replay for run in side if run.replay), None) for side in (before, after))
+    ours, theirs = (next((run.traces for run in side if run.replay), None) for side in (before, after))
     if not (ours and theirs):
         return ""
-    first = first_difference(ours, theirs)
+    first = first_change(ours, theirs)
     if first is None:
-        return "Both compute the same in float64."
+        counts = f" But A has {len(ours)} traces, and B {len(theirs)}." * (len(ours) != len(theirs))
+        return f"Both compute the same in float64.{counts}"
     caveat = (
-        "" if ours.calibrated else " The noise of A's trace was not measured, so a tiny difference may be round-off."
+        "" if ours[0].calibrated else " The noise of A's trace was not measured, so a tiny difference may be round-off."
     )
     return f"They first differ at {describe(first, 'A', 'B')}{caveat}"
 

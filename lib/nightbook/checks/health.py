@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from nightbook.checks import loss
-from nightbook.checks.wording import command, number
+from nightbook.checks.wording import number
 from nightbook.store.baseline import Baseline
 from nightbook.store.record import Metric, RunRecord
 from nightbook.store.summary import Check
@@ -13,11 +13,7 @@ from nightbook.store.summary import Check
 def check(record: RunRecord, baseline: Baseline | None = None) -> list[Check]:
     checks = list(_finite_and_learning(record))
     checks += [_check(name, fact.holds, fact.message) for name, fact in record.expectations.items()]
-    checks += [
-        _bounds(name, metric)
-        for name, metric in record.metrics.items()
-        if metric.at_least is not None or metric.at_most is not None
-    ]
+    checks += [_bounds(name, metric) for name, metric in record.metrics.items() if metric.has_limits]
     if record.status == "finished":
         checks.append(_complete(record, baseline or Baseline()))
     return checks
@@ -33,10 +29,14 @@ def diagnoses(record: RunRecord) -> Iterator[tuple[str, loss.Diagnosis]]:
         curve = record.curves[main]
         # A run that was cut short had no time to learn.
         whole = record.status == "finished"
-        if found := loss.diagnose(main, curve, record.chance_loss) if whole else loss.nonfinite(main, curve):
+        if (
+            found := loss.diagnose(main, curve, record.chance_loss)
+            if whole
+            else loss.nonfinite(main, curve, is_loss=True)
+        ):
             yield main, found
     for name, curve in record.curves.items():
-        look = loss.stuck_gradient if record.role_of(name) == "gradient" else loss.nonfinite
+        look = loss.stuck_gradient if curve.role_as(name) == "gradient" else loss.nonfinite
         if name != main and (found := look(name, curve)):
             yield name, found
 
@@ -50,11 +50,14 @@ def _finite_and_learning(record: RunRecord) -> Iterator[Check]:
 
 
 def _bounds(name: str, metric: Metric) -> Check:
-    low, high = metric.at_least, metric.at_most
-    good = (low is None or metric.value >= low) and (high is None or metric.value <= high)
+    judged = metric.breach if metric.breach and metric.within_limits else metric
+    low, high = judged.at_least, judged.at_most
     limits = [f"{word} {number(limit)}" for word, limit in (("at least", low), ("at most", high)) if limit is not None]
-    found = _check(f"{name} limit", good, f"{name} is {number(metric.value)}, and must be {' and '.join(limits)}.")
-    return found.model_copy(update={"value": metric.value, "low": low, "high": high})
+    message = f"{name} is {number(judged.value)}, and must be {' and '.join(limits)}."
+    if judged is not metric:
+        message += f" A later call reported {number(metric.value)}. To follow a value through training, use run.log."
+    found = _check(f"{name} limit", judged.within_limits, message)
+    return found.model_copy(update={"value": judged.value, "low": low, "high": high})
 
 
 def _complete(record: RunRecord, baseline: Baseline) -> Check:
@@ -65,7 +68,7 @@ def _complete(record: RunRecord, baseline: Baseline) -> Check:
     missing += [f"the curve {name}" for file in stored for name in file.windows if name not in record.curves]
     if missing:
         message = f"The run did not report {', '.join(missing)}, which the baseline has."
-        return _check("finished", False, f"{message} If this is intended: {command('record', record)}")
+        return Check(kind="health", name="finished", outcome="fail", message=message, recordable=True)
     measured = record.curves or record.metrics or record.expectations or record.parity or record.replay
     if not measured:
         return _check("finished", False, "The run reported nothing. Call run.log or run.result in the notebook.")

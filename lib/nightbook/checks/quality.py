@@ -1,12 +1,13 @@
-"""Quality: are the loss curve and the final metrics within seed-to-seed noise?"""
+"""Quality: did training go as far, and are its loss curve and final metrics within seed-to-seed noise?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from nightbook.checks.curves import window_means
+from nightbook.checks import gates
+from nightbook.checks.curves import last_step, reach, window_means
 from nightbook.checks.gate import BUDGET, SCREEN, Gate
-from nightbook.checks.metrics import Rule, as_check, check_metric, gated
+from nightbook.checks.metrics import Rule, as_check, check_metric
 from nightbook.checks.stats import MIN_RUNS, Noise
-from nightbook.checks.wording import command
+from nightbook.checks.wording import command, step
 from nightbook.store.baseline import Baseline, RunsBaseline
 from nightbook.store.record import RunRecord
 from nightbook.store.summary import Check
@@ -17,23 +18,28 @@ PUBLISHED_TOLERANCE = 0.02
 
 def alpha(record: RunRecord, baseline: Baseline) -> float:
     """Each gate's share of the recipe's false-alarm budget. Those of speed draw on it too."""
-    gates = len(gated(record, "speed")) if baseline.speed else 0
-    if baseline.quality:
-        gates += len(gated(record, "quality")) + bool(_gated_curve(record, baseline.quality))
-    return BUDGET / max(gates, 1)
+    count = len(gates.required(record, "speed", baseline.speed)) if baseline.speed else 0
+    if stored := baseline.quality:
+        count += len(gates.required(record, "quality", stored)) + bool(gated_curve(record, stored))
+    return BUDGET / max(count, 1)
+
+
+def rule_for(record: RunRecord, baseline: RunsBaseline, alpha: float) -> Rule:
+    tolerance = PUBLISHED_TOLERANCE if baseline.published else TOLERANCE
+    return Rule("quality", baseline, alpha, tolerance, command("record", record))
 
 
 def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[RunRecord], alpha: float) -> list[Check]:
-    enable = command("record", record)
     if baseline is None:
-        message = f"No {record.precision} quality baseline. To record one: {enable}"
+        message = f"No {record.precision} quality baseline. To record one: {command('record', record)}"
         return [Check(kind="quality", name="baseline", outcome="skipped", message=message)]
-    rule = Rule("quality", baseline, alpha, PUBLISHED_TOLERANCE if baseline.published else TOLERANCE)
-    checks = [check_metric(name, record, repeats, rule, enable) for name in gated(record, "quality")]
-    if curve := _gated_curve(record, baseline):
+    rule = rule_for(record, baseline, alpha)
+    required = gates.required(record, "quality", baseline)
+    checks = [check_metric(name, stored, record, repeats, rule) for name, stored in required.items()]
+    if curve := gated_curve(record, baseline):
         checks.append(_check_curve(curve, record, repeats, rule))
-    nothing = f'Nothing gates. Add run.result(name=value, better="lower") to the notebook, then: {enable}'
-    return checks or [Check(kind="quality", name="gates", outcome="skipped", message=nothing)]
+    nothing = f'Nothing gates. Add run.result(name=value, better="lower") to the notebook, then: {rule.enable}'
+    return [*_too_short(record, repeats, rule), *checks] or [rule.check("gates", "skipped", nothing)]
 
 
 def band(name: str, window: int, record: RunRecord, baseline: Baseline) -> tuple[float, float] | None:
@@ -47,38 +53,77 @@ def band(name: str, window: int, record: RunRecord, baseline: Baseline) -> tuple
     return decision.low, decision.high
 
 
+def gated_curve(record: RunRecord, baseline: RunsBaseline) -> str | None:
+    """The baseline's loss. A stated tolerance suits it badly, so with few runs it gates only if nothing else does."""
+    name = _loss(record, baseline)
+    others = gates.required(record, "quality", baseline) if baseline.gates is None else baseline.gates
+    enough = sum(name in run.curves for run in baseline.runs) >= MIN_RUNS
+    return name if enough or not any(map(baseline.values, others)) else None
+
+
+def _loss(record: RunRecord, baseline: RunsBaseline) -> str | None:
+    return record.loss if record.loss in baseline.windows and baseline.gates is None else baseline.loss_name
+
+
 def _window_gate(stored: list[float], windows: int, alpha: float) -> Gate:
-    return Gate(Noise.of(stored, "lower"), alpha / windows, TOLERANCE, screen=SCREEN / windows)
-
-
-def _gated_curve(record: RunRecord, baseline: RunsBaseline) -> str | None:
-    """The loss curve. A stated tolerance suits it badly, so with few runs it gates only if nothing else does."""
-    enough = sum(record.loss_name in run.curves for run in baseline.runs) >= MIN_RUNS or not gated(record, "quality")
-    return record.loss_name if enough and record.loss_name in baseline.windows else None
+    return Gate(Noise.of(stored, "lower"), alpha / windows, TOLERANCE, screen=SCREEN / windows, siblings=windows)
 
 
 def _check_curve(name: str, record: RunRecord, repeats: Sequence[RunRecord], rule: Rule) -> Check:
     """One gate a window, with the curve's budget split between them. The first of the worst speaks for all."""
     edges, label = rule.baseline.windows[name], f"{name} curve"
-    means = window_means(record.curves[name], edges)
+    if name not in record.curves:
+        return rule.check(label, "fail", f"The baseline gates the curve {name}, and the run did not log it.")
+    curve = record.curves[name]
+    means = window_means(curve, edges)
     again = [window_means(repeat.curves[name], edges) for repeat in repeats if name in repeat.curves]
-    checks = []
+    checks, gaps = [], []
     for window, mean in enumerate(means):
         stored = rule.baseline.window_values(name, window)
-        if mean is None or not stored:
+        steps = f"steps {step(edges[window])} to {step(last_step(edges, window))}"
+        if mean is not None and stored:
+            gate = _window_gate(stored, len(means), rule.alpha)
+            values = [value for repeat in again if (value := repeat[window]) is not None]
+            decision = gate.decide(mean, values, confirmable=record.confirm)
+            checks.append(as_check(rule, label, f"mean {name} over {steps}", mean, gate, decision))
+        elif len(stored) == len(rule.baseline.runs):
+            gaps.append((window, steps))
+    # An early end is judged as the curve's length. A gap before the end is not.
+    holes = [steps for window, steps in gaps if curve.steps[-1] >= last_step(edges, window)]
+    if holes or not checks:
+        where = holes[0] if holes else "the baseline's steps"
+        return rule.check(label, "fail", f"{name} has no finite values in {where}, so it cannot be compared there.")
+    worst = (check for outcome in ("fail", "suspect", "improved") for check in checks if check.outcome == outcome)
+    found = next(worst, checks[-1])
+    certain = any(check.outcome == "fail" and not check.repeat for check in checks)
+    found.repeat = not certain and any(check.repeat for check in checks)
+    if gaps:
+        found.message += f" It ends before {gaps[0][1]}, so it is not compared from there on."
+    return found
+
+
+def _too_short(record: RunRecord, repeats: Sequence[RunRecord], rule: Rule) -> Iterator[Check]:
+    """The first curve that ends too early. Training that stops by a rule of its own has noise in its length too."""
+    loss, stored = _loss(record, rule.baseline), rule.baseline
+    for name in sorted(stored.windows.keys() & record.curves.keys(), key=lambda name: (name != loss, name)):
+        edges = stored.windows[name]
+        ends = [run.ends[name] for run in stored.runs if name in run.ends]
+        # Another curve may be logged only now and then, such as on each improvement.
+        if name != loss and (len(ends) < MIN_RUNS or len(set(ends)) > 1):
             continue
-        gate = _window_gate(stored, len(means), rule.alpha)
-        values = [value for repeat in again if (value := repeat[window]) is not None]
-        subject = f"mean {name} over steps {edges[window]} to {edges[window + 1] - 1}"
-        checks.append(as_check(rule, label, subject, mean, gate, gate.decide(mean, values, confirmable=record.confirm)))
-    if 2 * len(checks) < len(means):
-        message = (
-            f"{name} ends at step {record.curves[name].steps[-1]}, and the baseline's goes on to step {edges[-1] - 1}: "
-            f"the curves cannot be compared. If this is intended: {command('record', record)}"
-        )
-        return Check(kind="quality", name=label, outcome="fail", message=message)
-    for outcome in ("fail", "suspect", "improved"):
-        for found in checks:
-            if found.outcome == outcome:
-                return found
-    return checks[-1]
+        ends += [last_step(edges, len(edges) - 2)] * (len(ends) < len(stored.runs))  # that of the shortest run
+        gate = Gate(Noise.of([end - edges[0] for end in ends], "higher", log=True), rule.alpha, TOLERANCE)
+        own, *again = (reach(run.curves[name]) - edges[0] for run in (record, *repeats) if name in run.curves)
+        decision = gate.decide(own, again)
+        if own < min(ends) - edges[0] and decision.outcome != "pass":
+            message = (
+                f"{name} ends at step {step(own + edges[0])}, and the baseline's runs go on to step {step(min(ends))}"
+                f"{' or further' * (len(set(ends)) > 1)}: training stopped early."
+            )
+            if decision.repeats:
+                message += f" With fresh seeds it ends at {', '.join(step(end + edges[0]) for end in again)}."
+            # Where all stored runs are equally long, no other seed can excuse a short one.
+            certain = len(ends) >= MIN_RUNS and len(set(ends)) == 1 and own <= 0.75 * (ends[0] - edges[0])
+            found = rule.check(f"{name} length", "fail" if certain else decision.outcome, message)
+            yield found.model_copy(update={"repeat": decision.repeat and not certain})
+            return

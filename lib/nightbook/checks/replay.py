@@ -3,12 +3,12 @@
 import math
 import statistics
 
-from nightbook.checks.traces import Pair, distance, pairs
+from nightbook.checks.traces import Pair, distance, matched, pairs
 from nightbook.checks.wording import command, percent
 from nightbook.store.baseline import ReplayBaseline
 from nightbook.store.record import RunRecord
 from nightbook.store.summary import Check, Outcome
-from nightbook.store.trace import Phase
+from nightbook.store.trace import Phase, Trace
 
 # For each phase: how to name a tensor of it, and what to make of it being the first to differ.
 _WORDS: dict[Phase, tuple[str, str]] = {
@@ -32,24 +32,39 @@ _WORDS: dict[Phase, tuple[str, str]] = {
 
 
 def check(record: RunRecord, baseline: ReplayBaseline | None) -> list[Check]:
+    """A check for each trace. The first is called `trace`, and the others after their functions."""
+    both = matched(baseline.traces if baseline else [], record.traces) or [(None, None)]
+    checks = [_check(record, stored, found) for stored, found in both]
+    for number, (traces, found) in enumerate(zip(both, checks, strict=True) if len(both) > 1 else ()):
+        name = next((trace.name for trace in traces if trace and trace.name), f"replay {number + 1}")
+        found.name, found.message = f"trace of {name}" if number else "trace", f"{name}: {found.message}"
+    failed = any(found.outcome == "fail" for found in checks)
+    # The problem of a function that has no trace on either side.
+    if record.replay_problem and all(stored and found for stored, found in both) and not failed:
+        checks.append(Check(kind="replay", name="another trace", outcome="skipped", message=record.replay_problem))
+    return checks
+
+
+def _check(record: RunRecord, stored: Trace | None, found: Trace | None) -> Check:
     enable = command("record", record, "--checks", "replay")
 
-    def result(outcome: Outcome, message: str, **figures: float | None) -> list[Check]:
-        return [Check(kind="replay", name="trace", outcome=outcome, message=message).model_copy(update=figures)]
+    def result(outcome: Outcome, message: str, **figures: float | None) -> Check:
+        plain = Check(kind="replay", name="trace", outcome=outcome, message=message)
+        return plain.model_copy(update=figures | {"recordable": not record.replay_problem})
 
-    if record.replay is None:
-        problem = record.replay_problem or "The notebook does not call run.replay."
-        if baseline:
+    if found is None:
+        problem = record.replay_problem or f"The notebook does not call run.replay{' for it' * bool(record.replay)}."
+        if stored:
             return result("fail", f"There is a stored trace, but none to compare with it. {problem}")
         return result("skipped", f"{problem} To enable replay, change that, then: {enable}")
-    if baseline is None:
+    if stored is None:
         return result("skipped", f"No stored trace. To record one: {enable}")
-    compared = pairs(baseline.trace, record.replay)
+    compared = pairs(stored, found)
     if first := next((pair for pair in compared if pair.differs), None):
         message = describe(first)
-        if record.replay.draws != baseline.trace.draws:
+        if found.draws != stored.draws:
             message += (
-                f" It also draws random numbers {record.replay.draws} times, and the baseline {baseline.trace.draws}: "
+                f" It also draws random numbers {found.draws} times, and the baseline {stored.draws}: "
                 "a harmless edit that shifts the random stream may be all that this is."
             )
         norm, _, tolerance = first.stored or (0.0, 0.0, None)
@@ -62,8 +77,8 @@ def check(record: RunRecord, baseline: ReplayBaseline | None) -> list[Check]:
     steps = len({pair.step for pair in compared if pair.phase == "update"})
     checked = [pair.stored for pair in compared if pair.stored and pair.found and pair.stored[2] is not None]
     message = f"{len(checked):,} tensors of {steps} float64 steps match the stored trace."
-    if baseline.trace.unchecked:
-        message += f" Another {baseline.trace.unchecked} are too noisy to check."
+    if stored.unchecked:
+        message += f" Another {stored.unchecked} are too noisy to check."
     if renamed := next((pair for pair in compared if pair.renamed_to), None):
         message += (
             f" Layers were only renamed ({renamed.name} is now {renamed.renamed_to}). To store the names: {enable}"

@@ -3,7 +3,9 @@
 import statistics
 from collections.abc import Sequence
 
-from nightbook.checks.metrics import Rule, check_metric, gated
+from nightbook.checks import gates
+from nightbook.checks.gate import MAX_REPEATS, REPEATS
+from nightbook.checks.metrics import Rule, check_metric
 from nightbook.checks.wording import command, percent
 from nightbook.store.baseline import RunsBaseline
 from nightbook.store.record import RunRecord
@@ -20,17 +22,16 @@ def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[Ru
     if baseline is None:
         message = f"No speed baseline for {record.environment.machine}. To record one: {enable}"
         return [Check(kind="speed", name="baseline", outcome="skipped", message=message)]
-    young = len({run.day for run in baseline.runs}) < NIGHTS
-    rule = Rule("speed", baseline, alpha, TOLERANCE, TOLERANCE if young else 0.0)
+    rule = rule_for(record, baseline, alpha)
     repeats = [repeat for repeat in repeats if repeat.environment.machine == record.environment.machine]
     calm_repeats = [repeat for repeat in repeats if not busy(repeat, baseline)]
     why_busy = busy(repeats[-1] if repeats else record, baseline)
     checks = []
-    for name in gated(record, "speed"):
-        suffers = record.resource_of(name) == "time"
-        found = check_metric(name, record, calm_repeats if suffers else repeats, rule, enable)
-        if suffers and found.repeat and why_busy:
-            found.outcome, found.repeat = "skipped", not repeats
+    for name, stored in gates.required(record, "speed", baseline).items():
+        suffers = name in record.metrics and record.resource_of(name) == "time"
+        found = check_metric(name, stored, record, calm_repeats if suffers else repeats, rule)
+        if suffers and found.repeat and why_busy and len(calm_repeats) < REPEATS:
+            found.outcome, found.repeat = "skipped", len(repeats) < MAX_REPEATS and (bool(calm_repeats) or not repeats)
             found.message = (
                 f"The machine was busy ({why_busy}), so this proves nothing: {found.message} "
                 f"When it is quiet: {command('run', record, '--checks', 'speed')}"
@@ -38,6 +39,12 @@ def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[Ru
         checks.append(found)
     nothing = f"Nothing was timed. Log a curve or call run.speed in the notebook, then: {enable}"
     return checks or [Check(kind="speed", name="gates", outcome="skipped", message=nothing)]
+
+
+def rule_for(record: RunRecord, baseline: RunsBaseline, alpha: float) -> Rule:
+    young = len({run.day for run in baseline.runs}) < NIGHTS
+    enable = command("record", record, "--checks", "speed")
+    return Rule("speed", baseline, alpha, TOLERANCE, enable, TOLERANCE if young else 0.0)
 
 
 def busy(record: RunRecord, baseline: RunsBaseline) -> str:

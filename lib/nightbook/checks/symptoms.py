@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nightbook.checks.comparison import Difference, compare
 from nightbook.checks.replay import describe
-from nightbook.checks.traces import Pair, first_difference
+from nightbook.checks.traces import Pair, first_change
 from nightbook.checks.verdict import judge
 from nightbook.store.baseline import Baseline
 from nightbook.store.record import Kind, RunRecord
@@ -94,7 +94,7 @@ def _clarity(found: Difference) -> float:
 
 
 def _first_difference(good: RunRecord, other: RunRecord) -> Pair | None:
-    return first_difference(good.replay, other.replay) if good.replay and other.replay else None
+    return first_change(good.traces, other.traces)
 
 
 def _failures(run: RunRecord) -> dict[str, str]:

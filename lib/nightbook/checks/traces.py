@@ -1,7 +1,7 @@
 """Comparing two replay traces, entry by entry."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nightbook.store.trace import Entry, Phase, Section, Trace
@@ -52,6 +52,35 @@ def pairs(stored: Trace, found: Trace) -> list[Pair]:
 
 def first_difference(stored: Trace, found: Trace) -> Pair | None:
     return next((pair for pair in pairs(stored, found) if pair.differs), None)
+
+
+def matched(stored: Sequence[Trace], found: Sequence[Trace]) -> list[tuple[Trace | None, Trace | None]]:
+    """Each stored trace with the run's own, then the run's new ones. Values decide first, then names, then order."""
+    rules: list[Callable[[Trace, Trace], bool]] = [
+        lambda one, other: one.name == other.name and not first_difference(one, other),
+        lambda one, other: one.name != other.name and not first_difference(one, other),
+        lambda one, other: one.name == other.name,
+        lambda one, other: True,
+    ]
+    partners: dict[int, Trace] = {}
+    free = list(found)
+    for rule in rules[-1:] if len(stored) == len(found) == 1 else rules:
+        for index, trace in enumerate(stored):
+            places = (place for place, other in enumerate(free) if index not in partners and rule(trace, other))
+            if (place := next(places, None)) is not None:
+                partners[index] = free.pop(place)
+    return [*((trace, partners.get(index)) for index, trace in enumerate(stored)), *((None, new) for new in free)]
+
+
+def changed(stored: Sequence[Trace], found: Sequence[Trace]) -> tuple[Trace, Trace] | None:
+    """The first trace that both sides have, and that differs."""
+    both = ((one, other) for one, other in matched(stored, found) if one and other)
+    return next(((one, other) for one, other in both if first_difference(one, other)), None)
+
+
+def first_change(stored: Sequence[Trace], found: Sequence[Trace]) -> Pair | None:
+    """The first difference in any trace that both sides have."""
+    return first_difference(*both) if (both := changed(stored, found)) else None
 
 
 def _ratio(stored: Entry, found: Entry) -> float:

@@ -50,5 +50,6 @@ def trends(metrics: Iterable[Series], entries: Mapping[int, Entry]) -> list[Tren
     return sorted(found, key=_rank, reverse=True)
 
 
-def _rank(trend: Trend) -> tuple[int, bool]:
-    return trend.series.runs[trend.shifts[-1].index] if trend.shifts else 0, trend.series.gated
+def _rank(trend: Trend) -> tuple[int, bool, bool]:
+    series = trend.series
+    return series.runs[trend.shifts[-1].index] if trend.shifts else 0, not series.partial, series.gated

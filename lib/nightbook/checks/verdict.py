@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from nightbook.checks import changes, health, known, parity, quality, replay, speed
+from nightbook.checks import changes, gates, health, known, parity, quality, replay, speed
 from nightbook.checks.wording import command
 from nightbook.store.baseline import Baseline
 from nightbook.store.known import KnownFailure
@@ -20,24 +20,24 @@ def judge(
     listed: Sequence[KnownFailure] = (),
 ) -> RecipeVerdict:
     """`repeats` are confirmation runs with fresh seeds. A skipped check of a kind in `require` is an error."""
-    record = _with_directions(record, baseline)
-    checks = _checks(record, baseline, repeats)
-    known.excuse(checks, record, listed)
+    record = gates.with_stored_loss(record, baseline)
+    checks = _checks(record, baseline, repeats, listed)
     verdict, message = _conclusion(record, checks, repeats, require)
     files = [file for file in (baseline.replay, baseline.quality, baseline.speed) if file]
-    overrides = list(dict.fromkeys(line for file in files for line in changes.overrides(record, file)))
-    if overrides:
-        message = f"This run differs from the baseline's ({'; '.join(overrides)}). {message}"
+    if overrides := changes.departures(record, files):
+        what = "the baseline's" if files else "its profile"
+        message = f"This run differs from {what} ({'; '.join(overrides)}). {message}"
+    asked = [] if set(record.kinds) >= set(KINDS[1:]) else ["--checks", ",".join(record.kinds)]
     return RecipeVerdict(
         name=record.recipe,
         profile=record.profile,
         verdict=verdict,
-        message=message,
+        message=" ".join([message, *record.notes]),
         checks=checks,
         overrides=overrides,
         changes=list(dict.fromkeys(line for file in files for line in changes.environment_changes(record, file))),
-        reproduce=command("run", record),
-        accept=command("record", record) + ' --reason "..."',
+        reproduce=command("run", record, *asked),
+        accept=command("record", record, *asked) + ' --reason "..."',
         seconds=record.seconds,
     )
 
@@ -48,33 +48,22 @@ def wants_repeats(verdict: RecipeVerdict) -> bool:
     return not certain and any(check.repeat for check in verdict.checks)
 
 
-def _with_directions(record: RunRecord, baseline: Baseline) -> RunRecord:
-    """A metric that has no direction of its own gates if its imported baseline has one."""
-    stated = {
-        name: better for file in (baseline.quality, baseline.speed) if file for name, better in file.better.items()
-    }
-    directed = {
-        name: metric.model_copy(update={"better": stated[name], "gate": True})
-        for name, metric in record.metrics.items()
-        if metric.better is None and name in stated
-    }
-    return record.model_copy(update={"metrics": record.metrics | directed})
-
-
-def _checks(record: RunRecord, baseline: Baseline, repeats: Sequence[RunRecord]) -> list[Check]:
+def _checks(
+    record: RunRecord, baseline: Baseline, repeats: Sequence[RunRecord], listed: Sequence[KnownFailure]
+) -> list[Check]:
     checks = health.check(record, baseline)
     # A repeat that is unhealthy confirms the suspicion, and its numbers are not fit to be averaged.
     sound = []
     for repeat in repeats:
-        faults = [check for check in health.check(repeat, baseline) if check.outcome == "fail"]
+        found = health.check(gates.with_stored_loss(repeat, baseline), baseline)
+        known.excuse(found, record, listed)
+        faults = [check for check in found if check.outcome == "fail"]
         for fault in faults:
             fault.name, fault.message = f"{fault.name}, seed {repeat.seed}", f"With seed {repeat.seed}, {fault.message}"
         checks += faults
         if repeat.status == "finished" and not faults:
             sound.append(repeat)
-    finished = record.status == "finished"
-    finite = all(abs(metric.value) < float("inf") for metric in record.metrics.values())
-    alpha = quality.alpha(record, baseline)
+    finished, alpha = record.status == "finished", quality.alpha(record, baseline)
     for kind in KINDS[1:]:
         if kind not in record.kinds:
             checks.append(_skipped(kind, f"Not asked for. To run it: {command('run', record, '--checks', kind)}"))
@@ -82,12 +71,22 @@ def _checks(record: RunRecord, baseline: Baseline, repeats: Sequence[RunRecord])
             checks += replay.check(record, baseline.replay)
         elif kind == "parity" and (finished or record.parity):
             checks += parity.check(record)
-        elif not (finished and finite):
+        elif not finished:
             checks.append(_skipped(kind, f"The run gave no sound result. Once it does: {command('run', record)}"))
         elif kind == "quality":
             checks += quality.check(record, baseline.quality, sound, alpha)
         else:
             checks += speed.check(record, baseline.speed, sound, alpha)
+    known.excuse(checks, record, listed)
+    if record.status == "stopped" and not any(check.outcome == "fail" for check in checks):
+        # Its NaN is a known failure. That does not excuse all that went unchecked because of it.
+        message = "The run stopped at its known failure, so it was not held against this baseline."
+        lost = [
+            c for c in checks if c.outcome == "skipped" and c.kind in record.kinds and getattr(baseline, c.kind, None)
+        ]
+        for check in lost:
+            check.outcome, check.message = "fail", f"{message} To excuse that too, list the check {check.kind}."
+        known.excuse(lost, record, listed)
     return checks
 
 
@@ -106,7 +105,9 @@ def _conclusion(
     if crash:
         return "error", crash
     if unmet := next((check for check in checks if check.outcome == "skipped" and check.kind in require), None):
-        return "error", f"{unmet.kind} is required, but was skipped. {unmet.message}"
+        also = {check.kind: check.message for check in reversed(checks) if check.outcome == "skipped"}
+        others = [f" So was {kind}. {also[kind]}" for kind in require if kind in also and kind != unmet.kind]
+        return "error", f"{unmet.kind} is required, but was skipped. {unmet.message}{''.join(others)}"
     judged = [kind for kind in KINDS if any(check.kind == kind and check.outcome != "skipped" for check in checks)]
     # Health alone makes a pass only where nothing more was asked for.
     needed = [kind for kind in record.kinds if kind in _NEED_BASELINE] or [k for k in record.kinds if k != "health"]
@@ -119,10 +120,12 @@ def _conclusion(
     message = f"Checked {', '.join(judged)}."
     if skipped := [kind for kind in KINDS if kind not in judged]:
         message += f" Skipped {', '.join(skipped)}."
-    for outcome in ("known", "suspect", "improved"):
+    unchecked = [check.name for check in checks if check.outcome == "skipped" and check.kind in judged]
+    message += f" Not checked: {', '.join(unchecked)}." * bool(unchecked)
+    for outcome in ("known", "improved"):
         if names := [check.name for check in checks if check.outcome == outcome]:
             message += f" {outcome.capitalize()}: {', '.join(names)}."
-    return "passed", message
+    return "passed", message + "".join(f" Suspect: {c.message}" for c in checks if c.outcome == "suspect")
 
 
 def _crash(record: RunRecord) -> str:

@@ -2,7 +2,7 @@
 
 import shlex
 
-from nightbook.store.record import RunRecord
+from nightbook.store.record import RunRecord, Step
 from nightbook.store.suite import QUICK
 
 
@@ -18,7 +18,12 @@ def percent(share: float) -> str:
     return f"{size:,.0f}%" if size >= 9.95 else f"{size:.1f}%"
 
 
+def step(value: Step) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.6g}"
+
+
 def command(verb: str, record: RunRecord, *options: str) -> str:
-    """A command line for the recipe and profile of `record`."""
+    """A command line that runs the recipe as `record` was run."""
     profile = [] if record.profile == QUICK else ["--profile", record.profile]
-    return shlex.join(["nightbook", verb, record.recipe, *profile, *options])
+    overrides = [word for name, value in record.overrides.items() for word in ("-p", name, value)]
+    return shlex.join(["nightbook", verb, record.recipe, *profile, *overrides, *record.options, *options])

@@ -17,6 +17,7 @@ def accept(
         typer.Argument(metavar="RUN...", help="A night's folder, a recipe's, or a run.json. With --nights: recipes."),
     ] = None,
     add: Annotated[bool, typer.Option("--add", help="Add to the stored runs, and do not replace them.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="With --add: also runs that fail against them.")] = False,
     reason: options.Reason = "",
     checks: Annotated[str | None, typer.Option(metavar="KIND,...", help="Store only these baselines.")] = None,
     nights: Annotated[int | None, typer.Option(metavar="N", min=1, help="Store the last N passing nights.")] = None,
@@ -32,7 +33,7 @@ def accept(
     if nights:
         lines = accept_nights(found, out or found.runs, runs or (), profile or QUICK, nights, reason, add, kinds)
     elif runs:
-        lines = accept_runs(found, [Path(run) for run in runs], reason, add, kinds)
+        lines = accept_runs(found, [Path(run) for run in runs], reason, add, kinds, force)
     else:
         raise UsageError("Name the runs to accept, such as runs/latest, or give --nights N.")
     print("\n".join(lines))

@@ -31,7 +31,7 @@ def bisect(
 
     found = options.find_suite(context, suite)
     request = options.request(found, [recipe], profile, device, parameters, checks, "", out, timeout)
-    with options.runner(None, request) as runner:
+    with options.runner(request) as runner:
         finding = find(Search(recipe, good, bad, repo or found.root, build, runs), request, runner, Terminal())
     if len(finding.suspects) > 1:
         listed = "\n  ".join(finding.suspects)

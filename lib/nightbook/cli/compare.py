@@ -42,7 +42,7 @@ def compare(
     else:
         where = options.find_suite(context, suite)
         request = options.request(where, recipes, profile, device, parameters, checks, "", out, timeout)
-        with options.runner(None, request) as runner:
+        with options.runner(request) as runner:
             found = comparing.by_running((a, b), request, repo, build, runs, runner, Terminal(stderr=True))
     if as_json:
         print(Comparisons(a=a, b=b, recipes=found).model_dump_json(indent=1))

@@ -35,7 +35,7 @@ def cron(
     found = options.find_suite(context, suite)
     request = options.request(found, recipes, profile, device, parameters, checks, require, out, timeout)
     plan.jobs(request)  # what would be refused at night is refused now
-    Notifier(notify or (), heartbeat, report_url)
+    Notifier(notify or (), heartbeat, report_url).verify()
     if device in (None, "auto") and not scheduler:
         device = "cuda" if system_shows_gpu() else "cpu"
     given = {

@@ -39,7 +39,7 @@ def history(
         found = trends((one for one in past.series(nights) if not recipes or one.recipe in recipes), past.entries())
     for trend in found:
         series, values = trend.series, trend.series.values
-        where = f"{series.profile}, {series.scope}, {len(values)} nights"
+        where = f"{series.profile}, {series.scope}, {series.size}"
         print(f"{series.recipe} {series.metric} ({where})  {_sparkline(values[-_SHOWN:])} {number(values[-1])}")
         for shift in reversed(trend.shifts):
             print(f"  {shift}")

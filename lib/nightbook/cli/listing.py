@@ -14,5 +14,8 @@ def list_recipes(context: typer.Context, suite: options.SuiteFolder = None) -> N
         for profile in found.profiles(recipe):
             stored = sorted(path.stem for path in found.baselines(recipe, profile).glob("*.json"))
             print(f"  {profile:<8} {', '.join(stored) or 'no baseline'}")
+    for name in found.with_baseline():
+        if name not in recipes:
+            print(f"{name} has baselines, but no notebook. Restore it, or delete {found.root / 'baselines' / name}")
     if not recipes:
         print(f"{found.root / 'notebooks'} has no recipe. Add one: nightbook new NAME")

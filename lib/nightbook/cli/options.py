@@ -66,17 +66,17 @@ def kinds(listed: str | None) -> Sequence["Kind"]:
 
 
 @contextmanager
-def runner(scheduler: str | None, request: "Request") -> Iterator["Runner"]:
+def runner(request: "Request") -> Iterator["Runner"]:
     from nightbook.execute.runner import LocalRunner
 
     with ExitStack() as stack:
         chosen: Runner = LocalRunner()
-        if scheduler:
+        if request.scheduler:
             try:
                 from nightbook.execute.cluster import ClusterRunner
             except ImportError as error:
                 raise UsageError("--scheduler needs Dask. Install Nightbook's 'cluster' extra.") from error
-            chosen = cluster = ClusterRunner(scheduler, request.suite.root, request.out)
+            chosen = cluster = ClusterRunner(request.scheduler, request.suite.root, request.out)
             stack.callback(cluster.close)
         stack.enter_context(chosen.stopped_by_signals())
         yield chosen
@@ -92,6 +92,7 @@ def request(
     require: str,
     out: Path | None,
     timeout: float | None,
+    scheduler: str | None = None,
 ) -> "Request":
     from nightbook.workflows.plan import Request
 
@@ -105,4 +106,5 @@ def request(
         kinds=kinds(checks),
         require=kinds(require),
         timeout=timeout,
+        scheduler=scheduler,
     )

@@ -28,8 +28,8 @@ def record(
     from nightbook.workflows.baselining import record_baselines
 
     found = options.find_suite(context, suite)
-    request = options.request(found, recipes, profile, device, parameters, checks, require, out, timeout)
-    with options.runner(scheduler, request) as runner:
+    request = options.request(found, recipes, profile, device, parameters, checks, require, out, timeout, scheduler)
+    with options.runner(request) as runner:
         errors = record_baselines(request, runs, reason, runner, Terminal())
     for error in errors:
         print(error, file=sys.stderr)

@@ -2,18 +2,21 @@
 
 import os
 import sys
+from contextlib import ExitStack
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from nightbook.cli import options
 from nightbook.errors import NightbookError
+from nightbook.store.suite import Suite
 
 if TYPE_CHECKING:
     from nightbook.workflows.plan import Request
 
-_BEFORE_DONE = "NIGHTBOOK_BEFORE_DONE"
+_PREPARED = "NIGHTBOOK_BEFORE_DONE"  # the night's folder, or 1
 
 
 def run(
@@ -27,7 +30,7 @@ def run(
     out: options.Out = None,
     timeout: options.Timeout = None,
     scheduler: options.Scheduler = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Finish the latest night; its verdicts stay.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Finish the latest night's undone recipes.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Print nothing if the night passes.")] = False,
     before: options.Before = None,
     notify: options.Notify = None,
@@ -39,35 +42,58 @@ def run(
     """Run recipes, judge them against their baselines, and write the reports."""
     from nightbook.cli.terminal import Terminal
     from nightbook.store.summary import EXIT_CODES
-    from nightbook.workflows import folders, night
+    from nightbook.workflows import folders, night, plan
     from nightbook.workflows.notify import Notifier
 
-    notifier, terminal = Notifier(notify or (), heartbeat, report_url), Terminal(quiet)
-    try:
-        found = options.find_suite(context, suite)
-        request = options.request(found, recipes, profile, device, parameters, checks, require, out, timeout)
-        with folders.only_night(request.out):
-            if before and not os.environ.pop(_BEFORE_DONE, ""):
-                _prepare_and_start_again(before, request)
-            with options.runner(scheduler, request) as runner:
-                summary, folder = night.run(request, runner, terminal, resume)
+    notifier, terminal, folder = Notifier(notify or (), heartbeat, report_url), Terminal(quiet), None
+    # A person who mistypes sees the message, and keeps the last night. Nobody may be there to see an unattended one.
+    unattended = bool(quiet or notify or heartbeat or before)
+    with ExitStack() as held:
+        try:
+            found = _suite(suite or context.obj, out, unattended)
+            request = options.request(
+                found, recipes, profile, device, parameters, checks, require, out, timeout, scheduler
+            )
+            held.enter_context(folders.only_night(request.out))
+            prepared = os.environ.pop(_PREPARED, None)
+            if not resume:
+                if not unattended:
+                    plan.refuse_mistakes(request)
+                folder = Path(prepared) if prepared and os.path.isabs(prepared) else night.begin(request)
+            notifier.verify()
+            if before and not prepared:
+                _prepare_and_start_again(before, request, folder)
+            with options.runner(request) as runner:
+                summary, folder = (
+                    night.resume(request, runner, terminal) if resume else night.run(request, runner, terminal, folder)
+                )
             folders.prune(request.out, keep)
-    except (Exception, KeyboardInterrupt) as error:
-        for line in notifier.trouble(str(error) or "The night was interrupted."):
-            print(line, file=sys.stderr)
-        raise
+        except (Exception, KeyboardInterrupt) as error:
+            why = str(error) or "The night was interrupted."
+            if folder:
+                night.end_in_error(folder, request, why)
+            for line in notifier.trouble(why):
+                print(line, file=sys.stderr)
+            raise
     terminal.table(summary, folder / "index.html")
     for line in chain(notifier.night(summary, folder), () if runner.stop.is_set() else notifier.beat()):
         print(line, file=sys.stderr)
     raise typer.Exit(EXIT_CODES[summary.verdict])
 
 
-def _prepare_and_start_again(command: str, request: "Request") -> None:
-    """The command may replace our own code, so a new process runs the night."""
+def _suite(folder: Path | None, out: Path | None, unattended: bool) -> Suite:
+    """A suite that has had nights, and has lost its notebooks, gets a night that says so."""
+    if folder and unattended and ((out or Suite(folder).runs) / "latest").exists():
+        return Suite(folder.resolve())
+    return Suite.find(folder)
+
+
+def _prepare_and_start_again(command: str, request: "Request", folder: Path | None) -> None:
+    """The command may replace our own code, so a new process runs the night, in the folder that this one began."""
     from nightbook.workflows.cron import run_first
 
     run_first(command, request.suite.root)
     try:
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_BEFORE_DONE: "1"})
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_PREPARED: str(folder or 1)})
     except OSError as error:
         raise NightbookError(f"After --before, {sys.executable} cannot start: {error}. Repair it.") from error

@@ -66,7 +66,7 @@ class Terminal:
             self._console.width = 200
         self._console.print()
         self._console.print(table)
-        self.note("\n".join(["", *summary.problems, f"{text.label(summary.verdict)}. Report: {report}"]))
+        self.note("\n".join(["", *summary.problems, f"{text.headline(summary)}. Report: {report}"]))
 
     def _logger(self, label: str) -> Callable[[str], None]:
         self.note(f"{label}: started")

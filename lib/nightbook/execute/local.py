@@ -123,14 +123,17 @@ def _final_record(job: Job, started: datetime, error: str) -> RunRecord:
         seed=job.seed,
         started=started,
         parameters=hide(job.parameters),
+        overrides=hide(job.overrides),
+        options=hide(job.options),
         kinds=job.kinds,
     )
     try:
         record = files.read(path, RunRecord) if path.exists() else record
     except NightbookError as unreadable:
         error = error or str(unreadable)
-    if record.status == "running":
-        record.curves = journal.recover(job.folder) or record.curves
+    for name, curve in journal.recover(job.folder).items():  # also what was logged after `finish`
+        if name not in record.curves or len(curve.steps) > len(record.curves[name].steps):
+            record.curves[name] = curve
     if record.status == "running" and not error:
         missing = "run.finish()" if path.exists() else "nightbook.start"
         error = f"The notebook ended before {missing}. Look for a sys.exit, or add that call."

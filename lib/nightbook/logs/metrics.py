@@ -52,12 +52,16 @@ def final_metrics(found: Mapping[Key, Series], loss: Key | None, stated: Mapping
         else:
             value = values[-1] if key.level in ("epoch", "none") or names.is_held_out(key.name) else _late_mean(values)
         metrics[key.name] = Metric(value=value, kind=kind, better=better, gate=asked and bool(better))
+    held_out = [name for name, metric in metrics.items() if metric.kind == "quality" and names.is_held_out(name)]
     if not any(metric.gate and metric.kind == "quality" for metric in metrics.values()):
-        held_out = [name for name, metric in metrics.items() if metric.kind == "quality" and names.is_held_out(name)]
         for name in sorted(held_out, key=lambda name: "test" not in name)[:MAX_GATES]:
             metrics[name].gate = metrics[name].better is not None
-        if not held_out and loss and math.isfinite(late := _late_mean(found[loss].values.tolist())):
-            metrics["final_loss"] = Metric(value=late, better="lower", gate=True)
+    for name in held_out:
+        metrics[name].spare = not metrics[name].gate and metrics[name].better is not None
+    # Even where it does not gate: a baseline from before the script printed any score has it.
+    if loss and "final_loss" not in metrics and math.isfinite(late := _late_mean(found[loss].values.tolist())):
+        alone = not held_out and not any(metric.gate and metric.kind == "quality" for metric in metrics.values())
+        metrics["final_loss"] = Metric(value=late, better="lower", gate=alone, spare=not alone)
     return metrics
 
 

@@ -17,7 +17,7 @@ from nightbook.errors import NightbookError, UsageError, unknown
 from nightbook.logs import crashes, metrics, names, sources
 from nightbook.logs.scanner import Scanner
 from nightbook.logs.series import ORDER, Key, Series
-from nightbook.store.record import Better, Curve, Expectation, RunRecord, new_id
+from nightbook.store.record import Better, Curve, Expectation, RunRecord, Step, new_id
 
 MAX_CURVES = 8
 RECOVERY = 3  # points of the loss after an error, which show that the run went on
@@ -37,7 +37,7 @@ class Log:
     source: str
     verdict: LogVerdict
     message: str
-    first_bad_step: int | None
+    first_bad_step: Step | None
     loss: Loss
     series: dict[str, int]  # each name, with its number of points
     notes: list[str]
@@ -158,7 +158,7 @@ def read_log(
     return reader.result(source)
 
 
-def _verdict(record: RunRecord) -> tuple[LogVerdict, str, int | None]:
+def _verdict(record: RunRecord) -> tuple[LogVerdict, str, Step | None]:
     found = [diagnosis for _, diagnosis in health.diagnoses(record)]
     broken = next((diagnosis for diagnosis in found if diagnosis.verdict == "nonfinite"), None)
     if record.error:

@@ -77,7 +77,7 @@ class Series:
                 elif not new_epoch and _begins_afresh(curve.values, value):
                     curve, shift, restarts = Curve(), 0, restarts + 1
                 else:
-                    shift = curve.steps[-1] + (step == 0)
+                    shift = int(curve.steps[-1]) + (step == 0)
             curve.steps.append(step + shift)
             curve.values.append(value)
         return curve, restarts

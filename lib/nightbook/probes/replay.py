@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -28,14 +28,17 @@ _LAST_BIT = 2.0**-52
 
 
 def capture(
-    function: Traced, stored: Trace | None = None, *, calibrate: bool = False, calibrate_if_changed: bool = False
+    function: Traced, stored: Sequence[Trace] = (), *, calibrate: bool = False, calibrate_if_changed: bool = False
 ) -> tuple[Trace | None, str]:
-    """The trace of `function`, and what stops it from becoming a baseline. Calibrating takes three more runs."""
+    """The trace of `function`, and what stops it from becoming a baseline. Calibrating takes three more runs.
+
+    `calibrate_if_changed` calibrates a trace that is none of those `stored`.
+    """
     trace = None
     try:
         readings, draws = _run(function)
         trace = _trace(readings, draws, [])
-        if calibrate or (calibrate_if_changed and (not stored or first_difference(stored, trace))):
+        if calibrate or (calibrate_if_changed and all(first_difference(old, trace) for old in stored)):
             trace = _calibrated(function, readings, draws)
     except Unreplayable as problem:
         return trace, f"The function cannot be replayed. {problem}"

@@ -6,21 +6,21 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, TextIO
 
-from nightbook.store.history import COLUMNS
+from nightbook.store.history import CHECKS, COLUMNS, PART
 
 
 def write_csv(rows: Iterable[tuple[Any, ...]], file: TextIO) -> None:
     writer = csv.writer(file)
-    writer.writerow([*COLUMNS[:-1], "host", "machine", "versions"])
+    writer.writerow([*COLUMNS[:-1], "host", "machine", "versions", "part"])
     writer.writerows([*map(_cell, row[:-1]), *_facts(row[-1])] for row in rows)
 
 
 @lru_cache(maxsize=10_000)
 def _facts(stored: str) -> list[str]:
     facts = json.loads(stored)
-    host, machine = facts.pop("host", ""), facts.pop("machine", "")
+    host, machine, part, _ = (facts.pop(name, "") for name in ("host", "machine", PART, CHECKS))
     versions = "; ".join(f"{name} {fact}" for name, fact in facts.items() if not name.startswith("parameter "))
-    return [*map(_cell, (host, machine, versions))]
+    return [*map(_cell, (host, machine, versions, part))]
 
 
 def _cell(value: Any) -> Any:

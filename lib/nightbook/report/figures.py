@@ -18,9 +18,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from nightbook.checks import quality, traces
-from nightbook.checks.curves import window_means
+from nightbook.checks import gates, quality, traces
+from nightbook.checks.curves import last_step, window_means
 from nightbook.checks.parity import BLIND, differs
+from nightbook.checks.wording import step
 from nightbook.store.baseline import Baseline
 from nightbook.store.record import RunRecord, TensorError
 from nightbook.store.trace import Trace
@@ -70,12 +71,13 @@ def _literal(name: str) -> str:
 
 
 def of_run(record: RunRecord, baseline: Baseline) -> list[Picture]:
+    record = gates.with_stored_loss(record, baseline)
     names = sorted(
         (name for name, found in record.curves.items() if len(found.steps) > 1), key=lambda n: n != record.loss_name
     )
     pictures = [curve(name, record, baseline) for name in names[:MAX_FIGURES]]
-    if record.replay and baseline.replay and traces.first_difference(baseline.replay.trace, record.replay):
-        pictures.insert(0, replay_map(baseline.replay.trace, record.replay))
+    if baseline.replay and (both := traces.changed(baseline.replay.traces, record.traces)):
+        pictures.insert(0, replay_map(*both))
     checks = sorted(record.parity.items(), key=lambda item: not any(map(differs, item[1])))
     return pictures + [parity(name, tensors) for name, tensors in checks[:MAX_FIGURES] if tensors]
 
@@ -102,13 +104,13 @@ def curve(name: str, record: RunRecord, baseline: Baseline) -> tuple[Axes, str]:
             if (mean := means[window]) is not None:
                 axes.hlines(mean, start, end, color="black", lw=1.5, label="this run, window mean" if first else "")
                 if left is None and name == record.loss_name and mean > limits[1]:
-                    left = start, end - 1
+                    left = start, last_step(edges, window)
         if left:
             axes.axvspan(*left, color=_RED, alpha=0.12, lw=0, label="leaves the band")
-            caption = f"{name} leaves the baseline's band in steps {left[0]} to {left[1]}."
+            caption = f"{name} leaves the baseline's band in steps {step(left[0])} to {step(left[1])}."
     if not finite.all():
         axes.axvline(steps[~finite][0], color=_RED, ls="--", label="not finite")
-        caption += f" It is not finite at step {steps[~finite][0]}."
+        caption += f" It is not finite at step {step(found.steps[finite.argmin()])}."
     if len(drawn) and drawn.min() > 0 and drawn.max() > 30 * drawn.min():
         axes.set_yscale("log")
     axes.set(xlabel="step", ylabel=_literal(name))

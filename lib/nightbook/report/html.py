@@ -23,6 +23,7 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters.update(number=number, percent=percent, label=text.label, duration=text.duration, zip=zip)
+    environment.filters.update(headline=text.headline)
     environment.globals.update(by_kind=text.by_kind, can_be_intended=text.can_be_intended)
     return environment
 

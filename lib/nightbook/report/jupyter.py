@@ -26,6 +26,9 @@ def register() -> None:
 
 def show(verdict: RecipeVerdict | None, record: RunRecord, baseline: Baseline) -> None:
     """A run's verdict, if it has one, and its plots."""
+    if get_ipython() is None:  # plain Python
+        print(bundle(verdict, record)["text/plain"])
+        return
     from nightbook.report import figures
 
     display(bundle(verdict, record), raw=True)

@@ -41,7 +41,7 @@ def _sparkline(trend: Trend) -> list[tuple[float, float]]:
 
 def markdown(summary: Summary) -> str:
     recipes = text.gravest_first(summary)
-    lines = [f"# Nightbook: {text.label(summary.verdict)}", "", *(f"{_plain(why)}\n" for why in summary.problems)]
+    lines = [f"# Nightbook: {_plain(text.headline(summary))}", "", *(f"{_plain(why)}\n" for why in summary.problems)]
     lines += [f"| recipe | verdict | {' | '.join(text.KINDS)} |", "|---" * (2 + len(text.KINDS)) + "|"]
     for recipe in recipes:
         lines.append(
@@ -59,7 +59,7 @@ def _plain(words: str) -> str:
 
 def junit(summary: Summary) -> str:
     """A test suite for each recipe, and a test for each check. One more test has a verdict that no check gave."""
-    root = ElementTree.Element("testsuites", name="nightbook")
+    root = ElementTree.Element("testsuites", name=f"nightbook, only {summary.part}" if summary.part else "nightbook")
     problems = [RecipeVerdict(name="night", profile="", verdict="error", message=why) for why in summary.problems]
     for recipe in summary.recipes + problems:
         suite = ElementTree.SubElement(root, "testsuite", name=recipe.name, time=str(recipe.seconds))

@@ -10,6 +10,10 @@ def label(verdict: Verdict) -> str:
     return verdict.replace("_", " ").upper()
 
 
+def headline(summary: Summary) -> str:
+    return label(summary.verdict) + (f" (not a whole night: only {summary.part})" if summary.part else "")
+
+
 def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
@@ -27,7 +31,7 @@ def gravest_first(summary: Summary) -> list[RecipeVerdict]:
 def can_be_intended(verdict: RecipeVerdict) -> bool:
     """Whether recording a new baseline would settle the failure."""
     failed = [check for check in verdict.checks if check.outcome == "fail"]
-    return bool(failed) and all(check.kind not in ("health", "parity") for check in failed)
+    return bool(failed) and all(check.recordable for check in failed)
 
 
 def describe(verdict: RecipeVerdict) -> str:

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import Field, FiniteFloat
 
 from nightbook.machine.facts import Environment, Load
-from nightbook.store import files
+from nightbook.store import files, roles
 from nightbook.store.files import Document, Model
-from nightbook.store.record import Better, RunRecord
+from nightbook.store.record import Better, RunRecord, Step
 from nightbook.store.trace import Trace
 
 
@@ -34,13 +34,23 @@ class StoredRun(Model):
     load: Load | None = None
     metrics: dict[str, FiniteFloat]
     curves: dict[str, list[FiniteFloat | None]] = {}  # the mean of each window; None where the run ended before it
+    ends: dict[str, Step] = {}  # the step that each curve reached
+
+
+class StoredGate(Model):
+    """How a metric gated when it was recorded."""
+
+    better: Better
+    min_change: float = 0.0
 
 
 class RunsBaseline(Provenance):
     """A quality or a speed baseline."""
 
-    windows: dict[str, list[int]] = {}  # for each curve, the steps at which its windows begin, and the last one's end
+    windows: dict[str, list[Step]] = {}  # for each curve, the steps at which its windows begin, and the last one's end
     better: dict[str, Better] = {}  # for imported metrics whose name does not say
+    gates: dict[str, StoredGate] | None = None  # None in files that do not say: there the run's own gates hold
+    loss: str = ""  # the curve that gates, where its name does not say
     runs: Annotated[list[StoredRun], Field(min_length=1)]
 
     def values(self, metric: str) -> list[float]:
@@ -55,12 +65,21 @@ class RunsBaseline(Provenance):
         return list(dict.fromkeys(name for run in self.runs for name in run.metrics))
 
     @property
+    def loss_name(self) -> str | None:
+        return self.loss if self.loss in self.windows else roles.loss_among(self.windows)
+
+    @property
     def published(self) -> bool:
         return all(run.source for run in self.runs)
 
 
 class ReplayBaseline(Provenance):
-    trace: Trace
+    trace: Trace  # the first
+    later: list[Trace] = []
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [self.trace, *self.later]
 
 
 @dataclass(frozen=True)

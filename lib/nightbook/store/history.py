@@ -16,6 +16,8 @@ from nightbook.store.summary import RecipeVerdict
 HISTORY_FILE = "history.sqlite"
 VERSION = 1
 COLUMNS = ("night", "started", "recipe", "profile", "verdict", "overridden", "kind", "metric", "value", "facts")
+# Among the facts of a run that was not part of a whole night: what it was limited to, and its kinds of check.
+PART, CHECKS = "part of a night", "checks of the part"
 
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -43,6 +45,12 @@ class Series(NamedTuple):
     gated: bool
     runs: tuple[int, ...]  # oldest first
     values: tuple[float, ...]
+    partial: bool = False  # of runs of only some recipes or checks, which are no nights
+
+    @property
+    def size(self) -> str:
+        nights = f"{len(self.values)} night{'s' * (len(self.values) != 1)}"
+        return f"{nights} of only some recipes or checks" if self.partial else nights
 
 
 class Entry(NamedTuple):
@@ -60,8 +68,10 @@ class History:
 
     connection: sqlite3.Connection
 
-    def add(self, night: str, record: RunRecord, verdict: RecipeVerdict, overridden: bool) -> None:
+    def add(self, night: str, record: RunRecord, verdict: RecipeVerdict, overridden: bool, part: str = "") -> None:
+        """`part` says what the night was limited to."""
         key = record.recipe, record.profile, overridden
+        facts = record.facts() | ({PART: part, CHECKS: ",".join(record.kinds)} if part else {})
         with self.connection as change:
             run = change.execute(
                 "INSERT INTO runs (recipe, profile, overridden, night, started, verdict, failures, facts) "
@@ -72,7 +82,7 @@ class History:
                     record.started.isoformat(timespec="seconds"),
                     verdict.verdict,
                     json.dumps(verdict.failures),
-                    json.dumps(record.facts()),
+                    json.dumps(facts),
                 ),
             ).lastrowid
             for name, metric in record.metrics.items():
@@ -88,13 +98,33 @@ class History:
                 if math.isfinite(metric.value):
                     change.execute("INSERT INTO points VALUES (?, ?, ?)", (series, run, metric.value))
 
+    def forget(self, night: str, recipe: str) -> None:
+        """Remove the run that a resumed night is about to replace."""
+        last = "SELECT max(id) FROM runs WHERE night = ? AND recipe = ?"
+        with self.connection as change:
+            (run,) = change.execute(last, (night, recipe)).fetchone()
+            change.execute("DELETE FROM points WHERE series IN (SELECT id FROM series) AND run = ?", (run,))
+            change.execute("DELETE FROM runs WHERE id = ?", (run,))
+
     def recipes(self) -> list[str]:
         return [recipe for (recipe,) in self.connection.execute("SELECT DISTINCT recipe FROM runs")]
 
-    def last_failures(self, recipe: str, profile: str) -> list[str]:
-        query = "SELECT failures FROM runs WHERE recipe = ? AND profile = ? AND NOT overridden ORDER BY id DESC LIMIT 1"
-        row = self.connection.execute(query, (recipe, profile)).fetchone()
-        return json.loads(row[0]) if row else []
+    def last_failures(self, recipe: str, profile: str, *, whole: bool) -> list[str]:
+        """The failures that stand. For a `whole` night, they are those of the last whole night.
+
+        Otherwise later partial runs count too, each for the kinds of check that it ran.
+        """
+        query = "SELECT failures, facts FROM runs WHERE recipe = ? AND profile = ? AND NOT overridden ORDER BY id DESC"
+        standing: list[str] = []
+        settled: set[str] = set()
+        for failures, facts in self.connection.execute(query, (recipe, profile)):
+            checks = json.loads(facts).get(CHECKS)
+            if checks is None or not whole:
+                standing += [failure for failure in json.loads(failures) if kind_of(failure) not in settled]
+            if checks is None:
+                break
+            settled |= set() if whole else {"health", *checks.split(",")}
+        return standing
 
     def passing_nights(self, recipe: str, profile: str) -> list[str]:
         """Newest first. A healthy night that had no baseline counts."""
@@ -104,14 +134,31 @@ class History:
         )
         return [night for (night,) in self.connection.execute(query, (recipe, profile))]
 
+    def last_green(self, recipe: str, profile: str, before: str) -> Iterator[str]:
+        """The nights that passed before the night `before`, newest first. Partial runs come after all whole nights."""
+        query = (
+            "SELECT night FROM runs WHERE recipe = :recipe AND profile = :profile AND NOT overridden "
+            "AND verdict = 'passed' AND id < coalesce((SELECT min(id) FROM runs WHERE night = :before), 1e18) "
+            "ORDER BY instr(facts, :part) > 0, id DESC"
+        )
+        values = {"recipe": recipe, "profile": profile, "before": before, "part": f'"{PART}":'}
+        return (night for (night,) in self.connection.execute(query, values))
+
     def series(self, nights: int) -> Iterator[Series]:
-        """The last `nights` values of each metric."""
+        """The last `nights` values of each metric. Those of partial runs are a series apart."""
         names = "SELECT id, recipe, profile, kind, metric, scope, gated FROM series WHERE NOT overridden ORDER BY 2, 3"
-        points = "SELECT run, value FROM points WHERE series = ? ORDER BY run DESC LIMIT ?"
+        points = "SELECT run, value FROM points WHERE series = ? ORDER BY run DESC"
+        parts = {run for (run,) in self.connection.execute("SELECT id FROM runs WHERE instr(facts, ?)", [f'"{PART}":'])}
         for number, recipe, profile, kind, metric, scope, gated in self.connection.execute(names).fetchall():
-            if found := self.connection.execute(points, (number, nights)).fetchall():
-                runs, values = zip(*reversed(found), strict=True)
-                yield Series(recipe, profile, kind, metric, scope, bool(gated), runs, values)
+            whole: list[tuple[int, float]] = []
+            partial: list[tuple[int, float]] = []
+            for point in self.connection.execute(points, (number,)):
+                (partial if point[0] in parts else whole).append(point)
+                if len(whole) == nights:
+                    break
+            for found in filter(None, (whole, partial)):
+                runs, values = zip(*reversed(found[:nights]), strict=True)
+                yield Series(recipe, profile, kind, metric, scope, bool(gated), runs, values, found is partial)
 
     def entries(self) -> dict[int, Entry]:
         """Each run, by its number."""
@@ -124,6 +171,12 @@ class History:
             "SELECT night, started, runs.recipe, runs.profile, verdict, runs.overridden, kind, metric, value, facts "
             "FROM points JOIN runs ON runs.id = run JOIN series ON series.id = series"
         )
+
+
+def kind_of(failure: str) -> str:
+    """The kind of check of a failure's label. A verdict that no check gave counts with health, which always runs."""
+    kind, colon, _ = failure.partition(":")
+    return kind if colon else "health"
 
 
 @contextmanager

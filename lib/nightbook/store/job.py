@@ -32,6 +32,8 @@ class Job(Model):
     python: str = sys.executable
     gpus: int = 1
     overridden: bool = False  # the user changed a parameter of the profile
+    overrides: dict[str, str] = {}  # as they were given with -p
+    options: list[str] = []  # the other options of the command that bear on the run
     paths: list[Path] = []  # folders to import from before all others
     watch: list[str] = []  # modules whose origin the record must give
 

@@ -4,17 +4,18 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from nightbook.store.record import Curve
+from nightbook.store.record import Curve, Step
 
 JOURNAL_FILE = ".curves"
 
 
 class Journal:
     def __init__(self, folder: Path) -> None:
+        (folder / JOURNAL_FILE).unlink(missing_ok=True)  # an earlier journal must not write into this one
         self._file = (folder / JOURNAL_FILE).open("wb", buffering=0)
         self._quoted: dict[str, str] = {}
 
-    def add(self, name: str, step: int, value: float) -> None:
+    def add(self, name: str, step: Step, value: float) -> None:
         quoted = self._quoted.get(name) or self._quoted.setdefault(name, json.dumps(name))
         self._file.write(f"{step} {value!r} {quoted}\n".encode())
 
@@ -26,6 +27,6 @@ def recover(folder: Path) -> dict[str, Curve]:
         for line in (folder / JOURNAL_FILE).read_text().split("\n")[:-1]:
             step, value, quoted = line.split(" ", 2)
             curve = curves.get(quoted) or curves.setdefault(quoted, Curve())
-            curve.steps.append(int(step))
+            curve.steps.append(json.loads(step))
             curve.values.append(float(value))
     return {json.loads(quoted): curve for quoted, curve in curves.items()}

@@ -1,5 +1,6 @@
 """The run record, `run.json`: all that one job measured."""
 
+import math
 import uuid
 from datetime import datetime
 from typing import Any, Literal, get_args
@@ -14,23 +15,43 @@ RECORD_FILE = "run.json"
 Kind = Literal["health", "replay", "parity", "quality", "speed"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 Better = Literal["lower", "higher"]
+Step = int | float  # a fraction where steps are counted in epochs
 
 
 class Curve(Model):
-    steps: list[int] = []
+    steps: list[Step] = []
     values: list[float] = []
     role: roles.CurveRole | None = None  # None for the default of its name
 
+    def role_as(self, name: str) -> roles.CurveRole:
+        return self.role or roles.of_curve(name)
 
-class Metric(Model):
-    """One final number, and how it gates."""
+
+class Limited(Model):
+    """A value, with the hard limits that it was given."""
 
     value: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def has_limits(self) -> bool:
+        return self.at_least is not None or self.at_most is not None
+
+    @property
+    def within_limits(self) -> bool:
+        low, high = self.at_least, self.at_most
+        return math.isfinite(self.value) and (low is None or self.value >= low) and (high is None or self.value <= high)
+
+
+class Metric(Limited):
+    """One final number, and how it gates."""
+
     kind: Literal["quality", "speed"] = "quality"
     better: Better | None = None
     gate: bool = False
-    at_least: float | None = None
-    at_most: float | None = None
+    spare: bool = False  # a log's score, which would gate if no other did
+    breach: Limited | None = None  # an earlier value of this name that broke its limits
     min_change: float = 0.0  # the smallest relative change worth an alarm
     samples: list[float] = []
     measures: roles.Resource | None = None  # of speed; None for the default of its name
@@ -80,8 +101,12 @@ class RunRecord(Document):
     curves: dict[str, Curve] = {}
     loss: str = ""  # the curve that is the loss, where its name does not say
     parity: dict[str, list[TensorError]] = {}
-    replay: Trace | None = None
-    replay_problem: str = ""
+    replay: Trace | None = None  # the first trace
+    later_replays: list[Trace] = []
+    replay_problem: str = ""  # why a function's trace is missing, or cannot be stored
+    overrides: dict[str, str] = {}  # the parameters that were changed for this run, as `-p` would take them
+    options: list[str] = []  # what else a command needs to run it in the same way
+    notes: list[str] = []  # what the host wants said with the verdict
     origins: dict[str, str] = {}  # the file of each module that the job was asked to watch
 
     def facts(self) -> dict[str, str]:
@@ -90,12 +115,13 @@ class RunRecord(Document):
         return parameters | ({"data": self.data} if self.data else {}) | self.environment.facts()
 
     @property
+    def traces(self) -> list[Trace]:
+        return [self.replay, *self.later_replays] if self.replay else []
+
+    @property
     def loss_name(self) -> str | None:
         """The curve that is the training loss: the one named as such, `loss`, or the first with that word in it."""
         return self.loss if self.loss in self.curves else roles.loss_among(self.curves)
-
-    def role_of(self, curve: str) -> roles.CurveRole:
-        return self.curves[curve].role or roles.of_curve(curve)
 
     def resource_of(self, metric: str) -> roles.Resource:
         return self.metrics[metric].measures or roles.of_speed(metric)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from nightbook.store import parameters
 SUITE_VARIABLE = "NIGHTBOOK_SUITE"
 QUICK = "quick"
 CODE_FOLDERS = ("lib", "src", ".")
-_STARTS = re.compile(r"^[^#\n]*\bnightbook\.start\(", re.MULTILINE)
+_IMPORTS = re.compile(r"\bimport\b[^#\n]*\bnightbook as (\w+)|\bfrom nightbook import\b[^#]*?\b(start)\b(?: as (\w+))?")
+_PROFILE_SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,14 @@ class Suite:
         return self.root / "baselines" / recipe / profile
 
     def recipes(self) -> list[str]:
-        """Notebooks with a parameters cell or a `nightbook.start`. An unreadable one counts, lest it be passed over."""
-        names = []
+        """Notebooks with a parameters cell, a `nightbook.start` or a baseline.
+
+        An unreadable one counts, lest it be passed over.
+        """
+        names, watched = [], self.with_baseline()
         for path in sorted((self.root / "notebooks").glob("[!.]*.ipynb")):
             try:
-                is_recipe = bool(self._parameter_cells(path.stem) or _STARTS.search(self.source(path.stem)))
+                is_recipe = path.stem in watched or bool(self._parameter_cells(path.stem)) or self._starts(path.stem)
             except UsageError:
                 is_recipe = True
             if is_recipe:
@@ -72,9 +77,16 @@ class Suite:
         return names
 
     def profiles(self, recipe: str) -> list[str]:
-        folders = (self.root / "notebooks" / "profiles").glob("*/")
-        named = {folder.name for folder in folders if (folder / f"{recipe}.yaml").exists()}
-        return [QUICK, *sorted(named - {QUICK})]
+        return [QUICK, *sorted({path.parent.name for path in self.profile_files() if path.stem == recipe} - {QUICK})]
+
+    def profile_files(self) -> list[Path]:
+        found = (self.root / "notebooks" / "profiles").glob("*/[!.]*")
+        return sorted(path for path in found if path.suffix.lower() in _PROFILE_SUFFIXES)
+
+    def with_baseline(self, profile: str | None = None) -> list[str]:
+        """The names that have a baseline, of `profile` or of any. Their notebooks may be gone."""
+        found = (self.root / "baselines").glob("[!.]*/*/*.json")
+        return sorted({path.parents[1].name for path in found if profile in (None, path.parent.name)})
 
     def source(self, recipe: str) -> str:
         """All of a notebook's code."""
@@ -94,9 +106,12 @@ class Suite:
         """The parameters that a profile sets."""
         if profile not in self.profiles(recipe):
             raise unknown(f"profile of {recipe}", profile, self.profiles(recipe))
-        path = self.root / "notebooks" / "profiles" / profile / f"{recipe}.yaml"
-        if not path.exists():
+        paths = [path for path in self.profile_files() if (path.parent.name, path.stem) == (profile, recipe)]
+        if not paths:
             return {}
+        if len(paths) > 1:
+            raise UsageError(f"{paths[0]} and {paths[1].name} are both the profile {profile} of {recipe}. Keep one.")
+        (path,) = paths
         try:
             values = yaml.safe_load(path.read_bytes()) or {}
         except yaml.YAMLError as error:
@@ -105,6 +120,23 @@ class Suite:
             raise UsageError(f"{path} must have one 'name: value' a line.")
         values.pop("profile", None)  # the folder's name decides
         return parameters.converted(values, self.defaults(recipe), recipe)
+
+    def settings(self, recipe: str, profile: str) -> dict[str, Any]:
+        """All parameters, as a profile has them. One that has no file changes nothing."""
+        return self.defaults(recipe) | (self.profile(recipe, profile) if profile in self.profiles(recipe) else {})
+
+    def option(self) -> list[str]:
+        """What a command needs to find this suite from here."""
+        with suppress(UsageError):
+            if self.find() == self:
+                return []
+        return ["--suite", str(self.root)]
+
+    def _starts(self, recipe: str) -> bool:
+        source, calls = self.source(recipe), [r"nightbook\.start"]
+        for module, start, alias in _IMPORTS.findall(source):
+            calls.append(rf"{module}\.start" if module else alias or start)
+        return bool(re.search(rf"^[^#\n]*\b({'|'.join(calls)})\(", source, re.MULTILINE))
 
     def _parameter_cells(self, recipe: str) -> list[dict[str, Any]]:
         return [cell for cell in self._code_cells(recipe) if "parameters" in cell.get("metadata", {}).get("tags", [])]

@@ -26,6 +26,7 @@ class Check(Model):
     high: float | None = None
     detectable: float | None = None  # the smallest relative change that it would catch four times out of five
     repeat: bool = False  # fresh runs would settle it
+    recordable: bool = False  # a new baseline would settle it
 
     @property
     def label(self) -> str:
@@ -58,6 +59,7 @@ class Summary(Document):
     started: datetime
     recipes: list[RecipeVerdict]
     problems: list[str] = []  # of the night itself, such as a history that cannot be written
+    part: str = ""  # what it was limited to; empty for a whole night
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

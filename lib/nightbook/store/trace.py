@@ -21,6 +21,7 @@ class Section(Model):
 
 
 class Trace(Model):
+    name: str = ""  # of the function; a second trace of one function is `train#2`
     draws: int  # calls of random operators
     calibrated: bool = False  # the tolerances include measured noise, so the trace can become a baseline
     sections: list[Section]

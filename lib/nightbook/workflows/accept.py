@@ -4,23 +4,35 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 
-from nightbook.errors import NightbookError
-from nightbook.store import baseline, files, history, runs
+from nightbook.checks.verdict import judge
+from nightbook.errors import NightbookError, RunFailed
+from nightbook.store import baseline, files, history, known, runs
 from nightbook.store.record import RECORD_FILE, Kind, RunRecord
 from nightbook.store.suite import Suite
 from nightbook.workflows import storing
 
 
-def accept(suite: Suite, paths: Sequence[Path], reason: str, add: bool, kinds: Collection[Kind]) -> list[str]:
-    """Store the run records in and under `paths`, and say what was done. If one is unfit, nothing changes."""
+def accept(
+    suite: Suite, paths: Sequence[Path], reason: str, add: bool, kinds: Collection[Kind], force: bool = False
+) -> list[str]:
+    """Store the run records in and under `paths`, and say what was done. If one is unfit, nothing changes.
+
+    A run that fails against the baseline joins it only with `force`: it would widen the gate that caught it.
+    """
     groups: dict[tuple[str, str], dict[str, RunRecord]] = {}
     for record in (record for path in paths for record in runs.load(path)):
         storing.require_known(suite, record.recipe, record.profile)
         groups.setdefault((record.recipe, record.profile), {})[record.id] = record
     with storing.lock(suite):
-        return _applied(
-            [storing.prepare(suite, _in_order(found.values()), kinds, reason, add) for found in groups.values()]
-        )
+        changes = [storing.prepare(suite, _in_order(found.values()), kinds, reason, add) for found in groups.values()]
+        records = [record for found in groups.values() for record in found.values()]
+        failed = list(filter(None, (_failure(suite, record, kinds) for record in records))) if add else []
+        if failed and not force:
+            raise RunFailed(
+                f"{failed[0]}\nTo add it would blind the gate that caught it, so nothing was stored. If the change is "
+                "intended, replace the baseline with nightbook record. If the alarm was false, add --force."
+            )
+        return _applied(changes, [f"Warning: {line} It was added all the same." for line in failed])
 
 
 def accept_nights(
@@ -50,11 +62,26 @@ def accept_nights(
             if records:
                 changes.append(storing.prepare(suite, records, [k for k in kinds if k == "speed"], reason, add))
                 stored = baseline.load(suite.baselines(recipe, profile), records[-1]).quality
-                if not (stored and stored.published):
+                failures = [_failure(suite, record, ["quality"]) for record in records]
+                notes += [f"{line} It was left out of quality." for line in failures if line]
+                sound = [record for record, failure in zip(records, failures, strict=True) if not failure]
+                if sound and not (stored and stored.published):
                     changes.append(
-                        storing.prepare(suite, records, [k for k in kinds if k == "quality"], reason, add=True)
+                        storing.prepare(suite, sound, [k for k in kinds if k == "quality"], reason, add=True)
                     )
         return _applied(changes, notes)
+
+
+def _failure(suite: Suite, record: RunRecord, kinds: Collection[Kind]) -> str:
+    """How a run by itself fails against the stored baseline, if it does. Another trace is another computation."""
+    stored = baseline.load(suite.baselines(record.recipe, record.profile), record)
+    checks = judge(record, stored, listed=known.load(suite)).checks
+    for check in checks:
+        # A known failure is as far from the stored runs as any other.
+        far = check.outcome == "fail" or (check.outcome == "known" and check.kind in ("quality", "speed"))
+        if far and (check.kind in kinds or check.kind not in ("quality", "speed")):
+            return f"{record.recipe}, seed {record.seed}, failed against the baseline. {check.kind}: {check.message}"
+    return ""
 
 
 def _in_order(records: Iterable[RunRecord]) -> list[RunRecord]:
@@ -63,6 +90,6 @@ def _in_order(records: Iterable[RunRecord]) -> list[RunRecord]:
 
 def _applied(changes: Sequence[storing.Change], notes: Sequence[str] = ()) -> list[str]:
     remarks = [*notes, *(change.refusal for change in changes if change.refusal)]
-    if not any(change.documents for change in changes):
+    if not any(change.documents or change.obsolete for change in changes):
         raise NightbookError(" ".join(remarks) or "These runs have nothing new to store. Give a whole run.")
     return [line for change in changes for line in change.apply()] + remarks

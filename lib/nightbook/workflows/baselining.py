@@ -4,8 +4,10 @@ from pathlib import Path
 
 from nightbook.errors import NightbookError, UsageError
 from nightbook.execute.runner import Runner
+from nightbook.store import known
 from nightbook.store.job import Job
 from nightbook.store.record import RunRecord
+from nightbook.store.suite import Suite
 from nightbook.workflows import folders, plan, storing
 from nightbook.workflows.judging import Watcher, execute
 
@@ -41,12 +43,13 @@ def _run_seeds(job: Job, folder: Path, runs: int, runner: Runner, watcher: Watch
             seeded.kinds = [kind for kind in job.kinds if kind != "replay"]
     records: list[RunRecord] = []
     faults: list[NightbookError] = []
+    listed = known.load(Suite(job.suite))
 
     def run(seeded: Job) -> None:
         if not faults:
             found = execute(seeded, f"{job.recipe}, run {seeded.seed - job.seed + 1} of {runs}", runner, watcher)
             try:
-                storing.require_healthy(found)
+                storing.require_healthy(found, listed)
                 records.append(found)
             except NightbookError as error:
                 faults.append(error)
@@ -68,5 +71,5 @@ def _store(job: Job, records: list[RunRecord], request: plan.Request, reason: st
     stored = {path.stem.partition("-")[0] for path in change.documents}
     if missing := [kind for kind in request.require if kind in STORED_KINDS and kind not in stored]:
         raise NightbookError(f"{missing[0]} is required, but {job.recipe} measured nothing of that kind.")
-    if request.recipes and not stored:
+    if request.recipes and not (stored or change.obsolete):
         raise NightbookError(f"{job.recipe} measured nothing of those kinds to store. Call run.replay or run.result.")

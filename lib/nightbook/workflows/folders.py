@@ -4,9 +4,9 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
@@ -18,10 +18,10 @@ from nightbook.store.files import Document
 from nightbook.store.record import Kind
 from nightbook.store.secrets import Redactor
 from nightbook.store.summary import SUMMARY_FILE, Summary
-from nightbook.workflows.plan import Request
+from nightbook.workflows.plan import Request, part_of
 
 LATEST = "latest"
-_ASKED_FILE = ".request.json"
+_TICKET_FILE = ".request.json"
 _NIGHT = re.compile(r"\d{4}-\d\d-\d\d_\d{6}(_\d+)?")
 
 
@@ -38,7 +38,16 @@ class Asked(Document):
     @classmethod
     def of(cls, request: Request) -> "Asked":
         hide = Redactor(os.environ, request.parameters)
-        return cls(**{name: hide(getattr(request, name)) for name in cls.model_fields if name != "format"})
+        return Asked(**{name: hide(getattr(request, name)) for name in Asked.model_fields if name != "format"})
+
+
+class Ticket(Asked):
+    """What a night's folder keeps, to resume it and to put it in order."""
+
+    number: int = 0  # counts the nights of one folder, whatever the clock says
+    part: str = ""
+    timeout: float | None = None
+    code: dict[str, str] = {}  # a digest of what each recipe was run from
 
 
 @contextmanager
@@ -49,6 +58,10 @@ def only_night(out: Path) -> Iterator[None]:
         held = FileLock(out / ".lock").acquire(blocking=False)
     except Timeout:
         raise NightbookError(f"The last night is still running in {out}. Wait for it, or give another --out.") from None
+    except OSError:
+        with suppress(OSError):
+            retire_latest(out)
+        raise
     with held:
         yield
 
@@ -61,9 +74,31 @@ def new(out: Path, prefix: str = "") -> Path:
 
 
 def begin(request: Request) -> Path:
+    """A new night's folder. From here on the latest night is no longer the last one, even if the disk is full."""
+    retire_latest(request.out)
+    number = max((ticket.number for ticket in _tickets(request.out).values()), default=0) + 1
     folder = new(request.out)
-    files.write(folder / _ASKED_FILE, Asked.of(request))
+    ticket = Ticket(**Asked.of(request).model_dump(), number=number, part=part_of(request), timeout=request.timeout)
+    files.write(folder / _TICKET_FILE, ticket)
     return folder
+
+
+def noted_code(folder: Path) -> dict[str, str]:
+    return files.read(folder / _TICKET_FILE, Ticket).code
+
+
+def note_code(folder: Path, code: dict[str, str], part: str) -> None:
+    ticket = files.read(folder / _TICKET_FILE, Ticket)
+    files.write(folder / _TICKET_FILE, ticket.model_copy(update={"code": code, "part": part}))
+
+
+def retire_latest(out: Path) -> None:
+    """Remove the link, which takes no space. A copy in its place, as in an unzipped archive, is moved aside."""
+    latest = out.absolute() / LATEST
+    if latest.is_dir() and not latest.is_symlink():
+        names = (latest.with_name(f"{LATEST}_copy{f'_{number}' * (number > 1)}") for number in count(1))
+        latest.rename(next(name for name in names if not name.exists()))
+    latest.unlink(missing_ok=True)
 
 
 def clear(folder: Path) -> None:
@@ -81,12 +116,12 @@ def point_latest_at(folder: Path) -> None:
 def unfinished(request: Request) -> tuple[Path, Request, Summary]:
     """The latest night, if a recipe of it has not been judged, with what it was asked and has found so far."""
     folder = (request.out / LATEST).resolve()
-    if not (folder / _ASKED_FILE).exists():
+    if not (folder / _TICKET_FILE).exists():
         raise UsageError(f"{request.out} has no night to resume. Leave out --resume.")
-    asked, summary = files.read(folder / _ASKED_FILE, Asked), files.read(folder / SUMMARY_FILE, Summary)
-    if all(recipe.verdict != "error" for recipe in summary.recipes):
+    asked, summary = files.read(folder / _TICKET_FILE, Ticket), files.read(folder / SUMMARY_FILE, Summary)
+    if not summary.problems and all(recipe.verdict != "error" for recipe in summary.recipes):
         raise UsageError(f"The night {folder.name} ran to its end. To begin another, leave out --resume.")
-    stored, typed = asked.model_dump(exclude={"format"}), Asked.of(request).model_dump()
+    stored, typed = asked.model_dump(include=Asked.model_fields.keys() - {"format"}), Asked.of(request).model_dump()
     unset = Asked.of(Request(request.suite, request.out)).model_dump()
     for name, value in stored.items():
         if typed[name] not in (value, unset[name]):
@@ -96,17 +131,32 @@ def unfinished(request: Request) -> tuple[Path, Request, Summary]:
             f"The night {folder.name} had a secret parameter, which is not kept. Give its -p options again."
         )
     stored["parameters"] = request.parameters or asked.parameters
-    return folder, replace(request, **stored), summary
+    return folder, replace(request, **stored, timeout=request.timeout or asked.timeout), summary
 
 
 def prune(out: Path, keep: int) -> None:
-    """Remove all but the newest `keep` nights. Nothing else in `out` is touched."""
-    nights = [path for path in out.iterdir() if _NIGHT.fullmatch(path.name) and (path / _ASKED_FILE).exists()]
-    nights.sort(
-        key=lambda path: (path.resolve() == (out / LATEST).resolve(), [*map(int, re.findall(r"\d+", path.name))])
-    )
-    for folder in nights[:-keep]:
-        shutil.rmtree(folder, ignore_errors=True)
+    """Remove all but the newest `keep` nights, and as many partial runs. Nothing else in `out` is touched."""
+    tickets = _tickets(out)
+    ordered = sorted(tickets, key=lambda folder: (tickets[folder].number, _started(folder)))
+    for partial in (False, True):
+        for folder in [folder for folder in ordered if bool(tickets[folder].part) == partial][:-keep]:
+            if folder.resolve() != (out / LATEST).resolve():
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _tickets(out: Path) -> dict[Path, Ticket]:
+    found: dict[Path, Ticket] = {}
+    for folder in out.iterdir():
+        with suppress(NightbookError):  # it is no night of ours, or is damaged, and is left alone
+            found |= {folder: files.read(folder / _TICKET_FILE, Ticket)} if _NIGHT.fullmatch(folder.name) else {}
+    return found
+
+
+def _started(folder: Path) -> datetime:
+    """For nights with no number. Their names are in local time, which can go back."""
+    with suppress(NightbookError):
+        return files.read(folder / SUMMARY_FILE, Summary).started
+    return datetime.fromtimestamp(0, UTC)
 
 
 def _make(folder: Path, exist_ok: bool) -> bool:

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from nightbook.checks import gates
 from nightbook.errors import NightbookError, RunFailed, UsageError, unknown
 from nightbook.logs import kpi, names, read_log
 from nightbook.machine import environment
 from nightbook.store import baseline
 from nightbook.store.baseline import RunsBaseline
-from nightbook.store.record import Better, Metric, RunRecord
+from nightbook.store.record import Better, Kind, Metric, RunRecord
 from nightbook.store.suite import Suite
 from nightbook.workflows import storing
 
@@ -44,6 +45,7 @@ def import_baseline(
     for record in records:
         record.metrics = {name: record.metrics[name] for name in shared}
         record.environment.machine = environment.machine(device)
+    kind: Kind
     for kind in ("quality", "speed"):
         windows = storing.shared_windows(records) if kind == "quality" else {}
         runs = [storing.stored_run(record, kind, windows) for record in records]
@@ -63,6 +65,8 @@ def import_baseline(
                 parameters={},
                 windows=windows,
                 better={name: way for name, way in stated.items() if name in runs[0].metrics},
+                gates=gates.of_run(records[0], kind),
+                loss=records[0].loss if kind == "quality" else "",
                 runs=runs,
             )
     if not change.documents:
@@ -91,7 +95,7 @@ def _from_factors(paths: Sequence[Path], stated: Mapping[str, Better], notes: li
             notes.append(f"{path.name} has no record, and is left out.")
         else:
             kind, better = names.meaning(name)
-            record.metrics[name] = Metric(value=value, kind=kind, better=stated.get(name, better))
+            record.metrics[name] = Metric(value=value, kind=kind, better=stated.get(name, better), gate=True)
     for name in stated.keys() - seen:
         raise unknown("KPI", name, seen)
     return record

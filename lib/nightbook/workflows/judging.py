@@ -1,12 +1,11 @@
 """One recipe's part of a night: run it, confirm what is in doubt, and write its pages."""
 
-import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from itertools import count, islice
 from typing import Protocol
 
-from nightbook.checks.gate import REPEATS
+from nightbook.checks.gate import MAX_REPEATS, REPEATS
 from nightbook.checks.verdict import judge, wants_repeats
 from nightbook.checks.wording import command
 from nightbook.errors import NightbookError
@@ -16,8 +15,7 @@ from nightbook.store import baseline
 from nightbook.store.baseline import Baseline
 from nightbook.store.job import Job
 from nightbook.store.known import KnownFailure
-from nightbook.store.record import KINDS, Kind, RunRecord
-from nightbook.store.secrets import Redactor
+from nightbook.store.record import Kind, RunRecord
 from nightbook.store.suite import Suite
 from nightbook.store.summary import RecipeVerdict
 from nightbook.workflows import plan
@@ -50,13 +48,14 @@ def run_and_judge(
         stored = baseline.load(Suite(job.suite).baselines(job.recipe, job.profile), record)
     except NightbookError as error:
         stored, verdict = Baseline(), unjudged(job.recipe, job.profile, str(error))
+        verdict.reproduce = command("run", record)
     else:
         verdict = judge(record, stored, (), request.require, listed)
-        if record.confirm and wants_repeats(verdict):
-            repeats = _repeat(job, verdict, stored, runner, watcher)
-            verdict = judge(record, stored, repeats, request.require, listed)
+        for _ in range(MAX_REPEATS // REPEATS):
+            if record.confirm and wants_repeats(verdict) and all(repeat.status == "finished" for repeat in repeats):
+                repeats += _repeat(job, verdict, stored, repeats, runner, watcher)
+                verdict = judge(record, stored, repeats, request.require, listed)
     verdict.seconds = record.seconds + sum(repeat.seconds for repeat in repeats)
-    _add_commands(verdict, record, request)
     recipe_page.write(job.folder, verdict, record, stored)
     return verdict, record
 
@@ -65,11 +64,14 @@ def unjudged(recipe: str, profile: str, why: str) -> RecipeVerdict:
     return RecipeVerdict(name=recipe, profile=profile, verdict="error", message=why)
 
 
-def _repeat(job: Job, verdict: RecipeVerdict, stored: Baseline, runner: Runner, watcher: Watcher) -> list[RunRecord]:
+def _repeat(
+    job: Job, verdict: RecipeVerdict, stored: Baseline, earlier: Sequence[RunRecord], runner: Runner, watcher: Watcher
+) -> list[RunRecord]:
     """Run seeds that neither the baseline nor this job has used."""
     doubts = [check for check in verdict.checks if check.repeat]
     watcher.note(f"{job.recipe}: repeating with {REPEATS} fresh seeds to settle {', '.join(c.name for c in doubts)}")
     used = {run.seed for file in (stored.quality, stored.speed) if file for run in file.runs}
+    used |= {run.seed for run in earlier}
     # Speed depends on all that a process has done, so its repeats do the same.
     kinds: Collection[Kind] = job.kinds if any(check.kind == "speed" for check in doubts) else ["health", "quality"]
     repeats = []
@@ -79,17 +81,3 @@ def _repeat(job: Job, verdict: RecipeVerdict, stored: Baseline, runner: Runner, 
         if repeats[-1].status != "finished":
             break
     return repeats
-
-
-def _add_commands(verdict: RecipeVerdict, record: RunRecord, request: plan.Request) -> None:
-    """The commands to run it again and to accept it, with the options that it was run with."""
-    typed = Redactor(os.environ, request.parameters)(request.parameters)
-    options = [word for name, value in typed.items() if name in record.parameters for word in ("-p", name, value)]
-    options += ["--device", request.device] if request.device else []
-    options += _checks_option(request.kinds)
-    verdict.reproduce = command("run", record, *options)
-    verdict.accept = command("record", record, *options) + ' --reason "..."'
-
-
-def _checks_option(kinds: Sequence[Kind]) -> list[str]:
-    return [] if set(kinds) == set(KINDS) else ["--checks", ",".join(kinds)]

@@ -5,6 +5,7 @@ import urllib.request
 from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from nightbook.errors import UsageError
@@ -19,21 +20,27 @@ class Notifier:
     """The addresses often hold a token, so no message repeats them. Each method returns what could not be sent."""
 
     def __init__(self, urls: Sequence[str], heartbeat: str | None, report_url: str | None) -> None:
+        self._heartbeat, self._report_url, self._mistake = heartbeat, report_url, ""
+        self._services: Any = None
         if heartbeat and urlsplit(heartbeat).scheme not in ("http", "https"):
-            raise UsageError("--heartbeat needs an address that begins with http:// or https://.")
-        self._heartbeat, self._report_url, self._services = heartbeat, report_url, None
+            self._mistake = "--heartbeat needs an address that begins with http:// or https://."
         if urls:
             try:
                 import apprise
-            except ImportError as error:
-                raise UsageError("--notify needs Apprise. Install Nightbook's 'notify' extra.") from error
+            except ImportError:
+                self._mistake = "--notify needs Apprise. Install Nightbook's 'notify' extra."
+                return
             logging.getLogger("apprise").disabled = True
-            self._services = apprise.Apprise(asset=apprise.AppriseAsset(interpret_escapes=False))
+            services = apprise.Apprise(asset=apprise.AppriseAsset(interpret_escapes=False))
             for number, url in enumerate(urls, 1):
-                if not self._services.add(url):
-                    raise UsageError(
-                        f"Apprise does not understand --notify address {number}. See its list of services."
-                    )
+                if not services.add(url):
+                    self._mistake = f"Apprise does not understand --notify address {number}. See its list of services."
+            self._services = services or None
+
+    def verify(self) -> None:
+        """Raise if an address cannot be used. The others can still tell of that."""
+        if self._mistake:
+            raise UsageError(self._mistake)
 
     def night(self, summary: Summary, folder: Path) -> list[str]:
         """A night that passed is told of only if a recipe has recovered."""
@@ -51,6 +58,7 @@ class Notifier:
         paragraphs = ["\n".join([f"{title}:", *lines]) for title, lines in parts.items() if lines]
         pages = [folder / "index.html", *(folder / recipe.name / REPORT_FILE for recipe in new[:_MAX_ATTACHED])]
         title = f"Nightbook {text.label(summary.verdict)}" + (f", {len(new)} new" if new else "")
+        paragraphs += [f"This is not a whole night. It ran only {summary.part}."] * bool(summary.part)
         body = "\n\n".join([*paragraphs, f"Report: {link or pages[0]}"])
         return self._send(title, body, "success" if summary.verdict == "passed" else "failure", [] if link else pages)
 

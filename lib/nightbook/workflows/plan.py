@@ -1,7 +1,8 @@
 """From what was asked for to jobs. All that can be refused is refused here, before anything runs."""
 
+import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ class Request:
     kinds: Sequence[Kind] = KINDS
     require: Sequence[Kind] = ()
     timeout: float | None = None
+    scheduler: str | None = None
 
 
 def kinds_in(text: str) -> list[Kind]:
@@ -42,7 +44,7 @@ def jobs(request: Request) -> list[Job | tuple[str, str]]:
 
     A recipe that was not named and cannot be read gives its name and the reason, so that it does not stop the rest.
     """
-    suite, profile = request.suite, request.profile or request.parameters.get("profile", QUICK)
+    suite, profile = request.suite, _profile(request)
     if not request.kinds:
         raise UsageError(f"--checks names no kind of check. Choose from: {', '.join(KINDS)}.")
     if left_out := [kind for kind in request.require if kind not in (*request.kinds, "health")]:
@@ -59,10 +61,32 @@ def jobs(request: Request) -> list[Job | tuple[str, str]]:
     for name in request.parameters:
         if name not in known:
             raise unknown("parameter", name, known)
+    settings |= {} if request.recipes else _dropped(suite, profile, settings)
     return [
         (recipe, found) if isinstance(found, str) else _job(request, recipe, profile, *found)
         for recipe, found in settings.items()
     ]
+
+
+def refuse_mistakes(request: Request) -> None:
+    """Raise for what was mistyped. A suite that has lost all its recipes is no mistake of the command's."""
+    if request.recipes or request.suite.recipes():
+        jobs(request)
+
+
+def part_of(request: Request) -> str:
+    """What a request is limited to, such as `replay of toy`. Empty for a whole night."""
+    kinds = [kind for kind in request.kinds if kind != "health"]
+    checks = "" if len(kinds) == len(KINDS) - 1 else ", ".join(kinds) or "health"
+    named, suite = _named(request), request.suite
+    everything = {*suite.with_baseline(_profile(request)), *_having(suite, _profile(request))} if named else set()
+    recipes = "" if everything <= set(named) else ", ".join(named)
+    return " of ".join(filter(None, (checks, recipes)))
+
+
+def recipe_of(typed: str) -> str:
+    """A recipe may be named by its notebook's path."""
+    return Path(typed).name.removesuffix(".ipynb")
 
 
 def reseeded(job: Job, seed: int, folder: Path) -> Job:
@@ -70,18 +94,54 @@ def reseeded(job: Job, seed: int, folder: Path) -> Job:
     return job.model_copy(update={"seed": seed, "parameters": given, "folder": folder})
 
 
+def _profile(request: Request) -> str:
+    return request.profile or request.parameters.get("profile", QUICK)
+
+
+def _named(request: Request) -> list[str]:
+    return list(dict.fromkeys(map(recipe_of, request.recipes)))
+
+
+def _having(suite: Suite, profile: str) -> list[str]:
+    return [name for name in suite.recipes() if profile in suite.profiles(name)]
+
+
 def _recipes(request: Request, profile: str) -> list[str]:
-    suite, known = request.suite, request.suite.recipes()
-    if not known:
+    suite, known, named = request.suite, request.suite.recipes(), _named(request)
+    watched = [] if named else suite.with_baseline(profile)
+    if not known and not watched:
         raise UsageError(f"{suite.root / 'notebooks'} has no recipe. Add one: nightbook new NAME")
-    named = list(dict.fromkeys(Path(name).name.removesuffix(".ipynb") for name in request.recipes))
     for name in named:
         if name not in known:
             raise unknown("recipe", name, known)
-    chosen = named or [name for name in known if profile in suite.profiles(name)]
-    if not chosen:
+    chosen = named or _having(suite, profile)
+    if not chosen and not watched:
         raise unknown("profile", profile, {found for name in known for found in suite.profiles(name)})
     return chosen
+
+
+def _dropped(suite: Suite, profile: str, chosen: Collection[str]) -> dict[str, str]:
+    """The recipes that were meant to be in a night and would not run, each with the reason."""
+    known, found = suite.recipes(), {}
+    left_out = [name for name in known if name not in chosen]
+    for path in suite.profile_files():
+        if path.parent.name == profile and path.stem not in known:
+            near = {name.lower(): name for name in left_out}
+            for name in difflib.get_close_matches(path.stem.lower(), near, n=1, cutoff=0.8):
+                found[near[name]] = f"{path} is the profile of no recipe. Rename it to {near[name]}.yaml, or delete it."
+    for name in suite.with_baseline(profile):
+        if name not in chosen and name not in found:
+            lacks = f"notebooks/profiles/{profile}/{name}.yaml" if name in known else f"notebooks/{name}.ipynb"
+            found[name] = (
+                f"It has a baseline, but there is no {lacks}. Restore that, or delete baselines/{name}/{profile}."
+            )
+    return found
+
+
+def _options(request: Request) -> list[str]:
+    given = {"device": request.device, "timeout": request.timeout, "scheduler": request.scheduler}
+    words = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
+    return words + request.suite.option()
 
 
 def _job(request: Request, recipe: str, profile: str, defaults: dict[str, Any], preset: dict[str, Any]) -> Job:
@@ -94,6 +154,7 @@ def _job(request: Request, recipe: str, profile: str, defaults: dict[str, Any], 
         raise unknown("device", str(device), ["auto", "cpu", "cuda", "cuda:0"])
     if not isinstance(seed, int) or not 0 <= seed <= MAX_SEED:
         raise UsageError(f"The seed of {recipe} is {seed!r}. Give a whole number from 0 to {MAX_SEED}.")
+    changed = [name for name in converted if name != "profile" and converted[name] != (defaults | preset)[name]]
     job = Job(
         suite=request.suite.root,
         recipe=recipe,
@@ -101,9 +162,9 @@ def _job(request: Request, recipe: str, profile: str, defaults: dict[str, Any], 
         kinds=list(request.kinds),
         deadline=request.timeout or values.get("deadline") or DEADLINE,
         gpus=max(int(values.get("gpus") or 1), 1),
-        overridden=any(
-            parameters.overrides(name) for name in converted if converted[name] != (defaults | preset)[name]
-        ),
+        overridden=any(map(parameters.overrides, changed)),
+        overrides={name: str(given[name]) if isinstance(given[name], str) else typed[name] for name in changed},
+        options=_options(request),
         profile=profile,
         seed=seed,
         device=device,

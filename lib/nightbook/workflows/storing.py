@@ -1,5 +1,6 @@
 """Turning healthy runs into baseline files."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -8,16 +9,18 @@ from typing import Any, Literal
 
 from filelock import FileLock
 
-from nightbook.checks import changes, curves
+from nightbook.checks import changes, curves, gates, sight
 from nightbook.checks.stats import MIN_RUNS
-from nightbook.checks.traces import first_difference
+from nightbook.checks.traces import first_change
 from nightbook.checks.verdict import judge
 from nightbook.checks.wording import command
 from nightbook.errors import NightbookError, RunFailed, UsageError, unknown
-from nightbook.store import baseline, files
-from nightbook.store.baseline import Baseline, Provenance, ReplayBaseline, RunsBaseline, StoredRun
-from nightbook.store.record import Kind, RunRecord
+from nightbook.store import baseline, files, known
+from nightbook.store.baseline import Baseline, Provenance, ReplayBaseline, RunsBaseline, StoredGate, StoredRun
+from nightbook.store.known import KnownFailure
+from nightbook.store.record import Kind, RunRecord, Step
 from nightbook.store.suite import Suite
+from nightbook.store.trace import Trace
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Change:
     folder: Path
     documents: dict[Path, Provenance] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    obsolete: list[Path] = field(default_factory=list)  # files of a kind that the recipe no longer measures
     refusal: str = ""  # why a kind that was asked for cannot be stored
 
     def apply(self) -> list[str]:
@@ -35,7 +39,14 @@ class Change:
             draft.unlink()
         for path, document in self.documents.items():
             files.write(path, document)
-        return [*(f"Stored {path}{_size(document)}" for path, document in self.documents.items()), *self.notes]
+        for path in self.obsolete:
+            path.unlink()
+        stored = [f"Stored {path}{_size(document)}" for path, document in self.documents.items()]
+        return [
+            *stored,
+            *(f"Removed {path}: the recipe no longer measures that." for path in self.obsolete),
+            *self.notes,
+        ]
 
 
 def lock(suite: Suite) -> FileLock:
@@ -51,8 +62,9 @@ def require_known(suite: Suite, recipe: str, profile: str) -> None:
         raise unknown(f"profile of {recipe}", profile, suite.profiles(recipe))
 
 
-def require_healthy(record: RunRecord) -> None:
-    verdict = judge(record, Baseline())
+def require_healthy(record: RunRecord, listed: Sequence[KnownFailure]) -> None:
+    """A known failure is no obstacle, unless it stopped the run."""
+    verdict = judge(record, Baseline(), listed=listed if record.status == "finished" else ())
     if verdict.verdict in ("failed", "error"):
         error = RunFailed if verdict.verdict == "failed" else NightbookError
         raise error(f"{record.recipe}, seed {record.seed}, is not healthy, and cannot be a baseline. {verdict.message}")
@@ -60,8 +72,9 @@ def require_healthy(record: RunRecord) -> None:
 
 def prepare(suite: Suite, records: Sequence[RunRecord], kinds: Collection[Kind], reason: str, add: bool) -> Change:
     """What storing `records`, which are of one recipe and profile, would change."""
+    listed = known.load(suite)
     for record in records:
-        require_healthy(record)
+        require_healthy(record, listed)
     last = records[-1]
     provenance: dict[str, Any] = {
         "recorded": datetime.now(UTC).replace(microsecond=0),
@@ -73,7 +86,7 @@ def prepare(suite: Suite, records: Sequence[RunRecord], kinds: Collection[Kind],
     for record in records:
         _require_alike(record, Provenance(**provenance), "the other runs")
     change = Change(suite.baselines(last.recipe, last.profile))
-    if "replay" in kinds:
+    if "replay" in kinds and not (add and baseline.path_of(change.folder, "replay", last).exists()):
         _add_replay(change, records, provenance)
     kind: Literal["quality", "speed"]
     for kind in ("quality", "speed"):
@@ -96,28 +109,58 @@ def _require_alike(record: RunRecord, stored: Provenance, what: str) -> None:
 
 
 def _add_replay(change: Change, records: Sequence[RunRecord], provenance: dict[str, Any]) -> None:
-    path = baseline.path_of(change.folder, "replay", records[0])
-    trace = next((r.replay for r in reversed(records) if r.replay and r.replay.calibrated), None)
-    if trace:
+    path, last = baseline.path_of(change.folder, "replay", records[0]), records[-1]
+    measured = [r for r in records if r.replay and not r.replay_problem]
+    # A run measures the noise only of traces that have changed. The others keep their stored tolerances.
+    traces = next(filter(None, (_calibrated(record, path) for record in reversed(measured))), None)
+    if problem := next((record.replay_problem for record in records if record.replay_problem), ""):
+        change.refusal = f"No trace of {last.recipe} was stored. {problem}"
+    elif traces:
         for record in records:
-            if record.replay and (moved := first_difference(trace, record.replay)):
+            if moved := first_change(traces, record.traces):
                 change.refusal = (
                     f"The trace of {record.recipe} is not the same in all runs: seed {record.seed} differs at step "
                     f"{moved.step}, {moved.phase} of {moved.name}. Make the function build its own model and batches."
                 )
                 return
-        change.documents[path] = ReplayBaseline(trace=trace, **provenance)
-    elif problem := next((record.replay_problem for record in records if record.replay_problem), ""):
-        change.refusal = f"No trace of {records[0].recipe} was stored. {problem}"
-    elif (found := records[-1].replay) and not (
-        path.exists() and not first_difference(files.read(path, ReplayBaseline).trace, found)
-    ):
-        enable = command("record", records[-1], "--checks", "replay")
+        change.documents[path] = ReplayBaseline(trace=traces[0], later=traces[1:], **provenance)
+    elif measured and not _is_stored(measured[-1], path):
+        enable = command("record", last, "--checks", "replay")
         change.refusal = f"The noise of this run's trace was not measured, so it was not stored. To store it: {enable}"
+    elif not measured and path.exists() and any("replay" in record.kinds for record in records):
+        change.obsolete.append(path)
+
+
+def _stored_traces(path: Path) -> list[Trace]:
+    return files.read(path, ReplayBaseline).traces if path.exists() else []
+
+
+def _is_stored(record: RunRecord, path: Path) -> bool:
+    stored = _stored_traces(path)
+    return len(stored) == len(record.traces) and not first_change(stored, record.traces)
+
+
+def _calibrated(record: RunRecord, path: Path) -> list[Trace]:
+    """The run's traces, if they are new and the noise of each is known."""
+    if all(trace.calibrated for trace in record.traces):
+        return record.traces
+    if _is_stored(record, path):
+        return []
+    stored = _stored_traces(path)
+    known_noise = [
+        trace if trace.calibrated else next((old for old in stored if not first_change([old], [trace])), None)
+        for trace in record.traces
+    ]
+    found = [
+        kept.model_copy(update={"name": trace.name})
+        for kept, trace in zip(known_noise, record.traces, strict=True)
+        if kept
+    ]
+    return found if len(found) == len(record.traces) else []
 
 
 def _add_runs(
-    change: Change, path: Path, kind: str, records: Sequence[RunRecord], provenance: dict[str, Any], add: bool
+    change: Change, path: Path, kind: Kind, records: Sequence[RunRecord], provenance: dict[str, Any], add: bool
 ) -> None:
     before = files.read(path, RunsBaseline) if add and path.exists() else None
     if before and before.published:
@@ -133,31 +176,48 @@ def _add_runs(
     # Runs of one seed are one sample of quality, but each is a sample of speed.
     runs = list({run.seed if kind == "quality" and run.seed is not None else run.id: run for run in runs}.values())
     if not any(run.metrics or run.curves for run in runs):
+        change.obsolete += [path] * path.exists()
         return
-    change.documents[path] = RunsBaseline(
-        windows=windows, runs=runs, better=before.better if before else {}, **provenance
-    )
+    last = records[-1]
+    stored = RunsBaseline(windows=windows, runs=runs, better=before.better if before else {}, **provenance)
+    asked = gates.required(last, kind, before) if before else _gates_of(records, kind)
+    stored.gates = {name: gate for name, gate in asked.items() if stored.values(name)}
+    stored.loss = (before.loss_name if before else last.loss_name if kind == "quality" else "") or ""
+    change.documents[path] = stored
+    change.notes += [f"Warning for {last.recipe}: {line}" for line in sight.warnings(last, kind, stored)]
     if len(runs) < MIN_RUNS:
         change.notes.append(f"With under {MIN_RUNS} runs, {path.name} is uncalibrated. Add runs with: accept --add")
 
 
-def shared_windows(records: Sequence[RunRecord]) -> dict[str, list[int]]:
+def _gates_of(records: Sequence[RunRecord], kind: Kind) -> dict[str, StoredGate]:
+    """Those that every run has. A time that is too short to gate in one run is too short to be a gate."""
+    first, *others = (gates.of_run(record, kind) for record in records)
+    return {name: gate for name, gate in first.items() if all(name in other for other in others)}
+
+
+def shared_windows(records: Sequence[RunRecord]) -> dict[str, list[Step]]:
     shared = [name for name in records[0].curves if all(name in record.curves for record in records)]
     return {name: curves.window_edges([record.curves[name] for record in records]) for name in shared}
 
 
-def stored_run(record: RunRecord, kind: str, windows: dict[str, list[int]]) -> StoredRun:
+def stored_run(record: RunRecord, kind: str, windows: dict[str, list[Step]]) -> StoredRun:
     def short(value: float) -> float:
         return float(f"{value:.9g}")
 
-    means = {name: curves.window_means(record.curves[name], windows[name]) for name in windows if name in record.curves}
+    logged = {name: record.curves[name] for name in windows if name in record.curves}
+    means = {name: curves.window_means(curve, windows[name]) for name, curve in logged.items()}
     return StoredRun(
         id=record.id,
         seed=record.seed,
         day=record.started.date(),
         load=record.load if kind == "speed" else None,
-        metrics={name: short(metric.value) for name, metric in record.metrics.items() if metric.kind == kind},
+        metrics={
+            name: short(metric.value)
+            for name, metric in record.metrics.items()
+            if metric.kind == kind and math.isfinite(metric.value)  # else it is a known failure
+        },
         curves={name: [mean if mean is None else short(mean) for mean in found] for name, found in means.items()},
+        ends={name: curves.reach(curve) for name, curve in logged.items()},
     )
 
 
@@ -185,15 +245,17 @@ def _moved(path: Path, new: Provenance, record: RunRecord) -> bool:
     """Whether the file that is being replaced describes another computation."""
     try:
         if isinstance(new, ReplayBaseline):
-            return first_difference(files.read(path, ReplayBaseline).trace, new.trace) is not None
+            return first_change(files.read(path, ReplayBaseline).traces, new.traces) is not None
         old = Baseline(quality=files.read(path, RunsBaseline) if path.name.startswith("quality") else None)
     except NightbookError:  # there was none, or it is damaged
         return False
-    return any(check.outcome in ("fail", "improved") for check in judge(record, old).checks)
+    return any(check.outcome in ("fail", "suspect", "improved") for check in judge(record, old).checks)
 
 
 def _size(document: Provenance) -> str:
     if isinstance(document, ReplayBaseline):
-        return f" ({document.trace.size:,} tensors, {document.trace.unchecked} too noisy to check)"
+        size, unchecked = sum(t.size for t in document.traces), sum(t.unchecked for t in document.traces)
+        traces = f"{len(document.traces)} traces, " * bool(document.later)
+        return f" ({traces}{size:,} tensors, {unchecked} too noisy to check)"
     assert isinstance(document, RunsBaseline)
     return f" ({len(document.runs)} run{'s' * (len(document.runs) != 1)})"

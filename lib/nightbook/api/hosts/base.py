@@ -1,0 +1,72 @@
+"""What a run asks of its host."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from nightbook.api.curves import CurveLog
+from nightbook.api.reports import Reports
+from nightbook.store import baseline
+from nightbook.store.baseline import Baseline
+from nightbook.store.job import Job
+from nightbook.store.record import RunRecord, Step
+from nightbook.store.suite import Suite
+from nightbook.store.summary import RecipeVerdict
+
+
+class Host:
+    """By itself it shows nothing, and gives no verdict."""
+
+    keeps_traces = False  # a person may accept this run later, so a changed trace needs its noise measured
+
+    def __init__(self, job: Job, namespace: dict[str, Any]) -> None:
+        self.job, self.namespace = job, namespace
+        self.owner: Hashable = None  # whose the next reports are
+        self.begins_logging = False  # the next point is the first of its owner
+
+    def attach(self, record: RunRecord) -> tuple[Reports, CurveLog]:
+        """Take on a run, and give it what its reports and its points go into."""
+        self.record, self.reports, self.curves = record, Reports(record), CurveLog(record.curves)
+        return self.reports, self.curves
+
+    def baseline(self) -> Baseline:
+        if self.job.ignore_baselines:
+            return Baseline()
+        return baseline.load(Suite(self.job.suite).baselines(self.record.recipe, self.record.profile), self.record)
+
+    @contextmanager
+    def seed_zero(self) -> Iterator[None]:
+        """The notebook's own `seed` is 0 for a while, so that one trace serves every seed."""
+        seed = {"seed": self.namespace["seed"]} if "seed" in self.record.parameters.keys() & self.namespace else {}
+        self.namespace.update(dict.fromkeys(seed, 0))
+        try:
+            yield
+        finally:
+            self.namespace.update(seed)
+
+    def announce(self) -> RecipeVerdict | None:
+        """Show the verdict of a run that has ended and is stored, unless another process will give it."""
+        return None
+
+    def progress(self, line: str) -> None:
+        """Say what the notebook is doing."""
+
+    def training(self) -> None:
+        """Show the curves so far."""
+
+    def first_point(self, step: Step) -> None:
+        """Called before a point is added, where `begins_logging` is set."""
+
+    def reported(self) -> None:
+        """Called after each report that is no point of a curve."""
+
+    def replay_is_all(self, *, just_replayed: bool) -> bool:
+        """Whether only replay was asked for, and none is still to come."""
+        return False
+
+    def settle(self) -> None:
+        """Called when the run has ended, before it is stored."""
+
+    def late_report(self) -> bool:
+        """A report has come after `finish`. Whether the run must now conclude again."""
+        return False

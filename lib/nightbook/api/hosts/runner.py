@@ -1,0 +1,66 @@
+"""The runner: it follows the job through files in its folder, and gives the verdict afterwards."""
+
+from functools import cached_property
+
+from nightbook.api.curves import CurveLog
+from nightbook.api.hosts.ahead import Replays
+from nightbook.api.hosts.base import Host
+from nightbook.api.reports import Reports
+from nightbook.checks.traces import changed
+from nightbook.checks.wording import number, step
+from nightbook.errors import NightbookError
+from nightbook.store import baseline
+from nightbook.store.job import PROGRESS_FILE
+from nightbook.store.journal import Journal
+from nightbook.store.record import RunRecord
+from nightbook.store.suite import Suite
+from nightbook.store.trace import Trace
+
+
+class UnderRunner(Host):
+    _told = False
+    _satisfied = False  # the traces so far match the stored ones
+
+    def attach(self, record: RunRecord) -> tuple[Reports, CurveLog]:
+        super().attach(record)
+        self.keeps_traces = not (self.job.replay_only or self.job.ignore_baselines)
+        self.curves = CurveLog(record.curves, Journal(self.job.folder))
+        return self.reports, self.curves
+
+    def progress(self, line: str) -> None:
+        (self.job.folder / PROGRESS_FILE).write_text(line)
+
+    def training(self) -> None:
+        if name := self.record.loss_name or next(iter(self.record.curves), None):
+            curve = self.record.curves[name]
+            self.progress(f"step {step(curve.steps[-1])}, {name} {number(curve.values[-1])}")
+
+    def replay_is_all(self, *, just_replayed: bool) -> bool:
+        made = self.reports.replays
+        if not (self.job.replay_only and made):
+            return False
+        if just_replayed:
+            self._ahead.note_call()
+            self._satisfied = bool(self._stored) and not changed(self._stored, self.record.traces)
+        if made < len(self._stored) or self._ahead.in_loop():
+            return False
+        # The real work is about to begin. A call that is written down may be in a branch that is not taken.
+        return made >= self._ahead.written or (self._satisfied and not just_replayed and not self.job.ignore_baselines)
+
+    def announce(self) -> None:
+        if not self._told:
+            print("The run is recorded. Its verdict and plots are at the top.")
+        self._told = True
+
+    @cached_property
+    def _ahead(self) -> Replays:
+        return Replays(Suite(self.job.suite).source(self.job.recipe), self.namespace)
+
+    @cached_property
+    def _stored(self) -> list[Trace]:
+        folder = Suite(self.job.suite).baselines(self.job.recipe, self.job.profile)
+        try:
+            stored = baseline.load(folder, self.record).replay
+        except NightbookError:  # recording must be able to replace a damaged file
+            return []
+        return stored.traces if stored else []

@@ -1,0 +1,137 @@
+"""What a notebook has reported under each name. A later call can add to it, and cannot take anything back."""
+
+import difflib
+from collections.abc import Callable, Hashable, Mapping
+from functools import reduce
+from typing import Any, Literal
+
+from nightbook.checks.health import diagnoses
+from nightbook.errors import UsageError
+from nightbook.store.record import Expectation, Limited, Metric, RunRecord, TensorError
+from nightbook.store.trace import Trace
+
+Field = Literal["metrics", "expectations", "parity"]
+
+
+class Reports:
+    """Fills a record. Each report has an owner, so that a cell that is run again can withdraw its own."""
+
+    def __init__(self, record: RunRecord) -> None:
+        self._record = record
+        self._reports: dict[tuple[Field, str], dict[Hashable, Any]] = {}
+        self._places: dict[tuple[Hashable, str], Hashable] = {}
+        self._replays: list[tuple[Hashable, Trace | None, str]] = []
+
+    def metric(self, owner: Hashable, name: str, metric: Metric, place: Hashable = None) -> None:
+        """`place` stands for the line of code. One that is repeated may begin outside its limits, as in training."""
+        by_owner = self._reports.setdefault(("metrics", name), {})
+        if owner in by_owner:
+            repeated = place is not None and self._places.get((owner, name)) == place
+            metric = _merged_metrics(by_owner[owner], metric, excused=repeated)
+        by_owner[owner] = metric
+        # Once its limits have held, the line has no more excuse.
+        held = metric.has_limits and metric.within_limits
+        self._places[owner, name] = None if held or self._places.get((owner, name), place) is None else place
+        self._fill("metrics", name)
+
+    def add(self, owner: Hashable, field: Field, name: str, report: Expectation | list[TensorError]) -> None:
+        by_owner = self._reports.setdefault((field, name), {})
+        by_owner[owner] = _MERGE[field](by_owner[owner], report) if owner in by_owner else report
+        self._fill(field, name)
+
+    def replay(self, owner: Hashable, trace: Trace | None, problem: str) -> None:
+        self._replays.append((owner, trace, problem))
+        self._fill_replays()
+
+    @property
+    def replays(self) -> int:
+        return len(self._replays)
+
+    def name_for(self, function: Callable[..., object]) -> str:
+        """A name for its trace that no other has."""
+        name = getattr(getattr(function, "func", function), "__name__", "").strip("<>") or "replay"
+        taken = {trace.name for trace in self._record.traces}
+        return next(n for n in (name, *(f"{name}#{i + 2}" for i in range(len(taken)))) if n not in taken)
+
+    def take_over(self, earlier: RunRecord) -> None:
+        """Begin with the reports of another record, and with what is wrong with its curves."""
+        for field in _MERGE:
+            for name, report in getattr(earlier, field).items():
+                self.add("earlier", field, name, report)
+        for name, found in diagnoses(earlier.model_copy(update={"status": "finished"})):
+            if found.verdict != "healthy":
+                self.add("earlier", "expectations", f"earlier {name}", Expectation(holds=False, message=found.message))
+        for trace in earlier.traces:
+            self.replay("earlier", trace, earlier.replay_problem)
+
+    def withdraw(self, owner: Hashable) -> None:
+        for (field, name), by_owner in self._reports.items():
+            if by_owner.pop(owner, None) is not None:
+                self._places.pop((owner, name), None)
+                self._fill(field, name)
+        self._replays = [replay for replay in self._replays if replay[0] != owner]
+        self._fill_replays()
+
+    def _fill(self, field: Field, name: str) -> None:
+        if reports := self._reports[field, name].values():
+            getattr(self._record, field)[name] = reduce(_MERGE[field], reports)
+        else:
+            getattr(self._record, field).pop(name, None)
+
+    def _fill_replays(self) -> None:
+        traces = [trace for _, trace, _ in self._replays if trace]
+        self._record.replay, self._record.later_replays = next(iter(traces), None), traces[1:]
+        self._record.replay_problem = next((problem for _, _, problem in self._replays if problem), "")
+
+
+def _merged_metrics(old: Metric, new: Metric, excused: bool = False) -> Metric:
+    """The new value, with all that either call said of how it gates."""
+    same = old.value == new.value
+    lows = [limit for limit in (new.at_least, old.at_least) if limit is not None]
+    highs = [limit for limit in (new.at_most, old.at_most) if limit is not None]
+    broke = old.has_limits and not old.within_limits and not excused
+    gating = old if old.gate and not new.gate else new
+    return new.model_copy(
+        update={
+            "kind": gating.kind,
+            "better": gating.better or old.better,
+            "gate": gating.gate,
+            "min_change": gating.min_change,
+            "at_least": max(lows if same else lows[:1], default=None),
+            "at_most": min(highs if same else highs[:1], default=None),
+            "breach": old.breach
+            or (Limited(value=old.value, at_least=old.at_least, at_most=old.at_most) if broke else new.breach),
+        }
+    )
+
+
+def _merged_parity(old: list[TensorError], new: list[TensorError]) -> list[TensorError]:
+    return old if any(not tensor.error <= tensor.tolerance for tensor in old) else new
+
+
+_MERGE: dict[Field, Callable[[Any, Any], Any]] = {
+    "metrics": _merged_metrics,
+    "expectations": lambda old, new: new if old.holds else old,
+    "parity": _merged_parity,
+}
+
+
+def refuse_misspelt_options(values: Mapping[str, Any], call: str) -> None:
+    """Any keyword names a metric, so a misspelt option would be taken for one, and its check would never run."""
+    for name, value in values.items() if len(values) > 1 else ():
+        plain = name.lower().replace("_", "")
+        meant = [option for option in ("at_least", "at_most", "min_change") if _is_typo(plain, option.replace("_", ""))]
+        if isinstance(value, bool | str):
+            meant += [option for option in ("better", "gate") if _is_typo(plain, option)]
+            meant += ["better"] * plain.endswith("better")
+        if meant:
+            raise UsageError(
+                f"{call} has no option {name}. Did you mean {meant[0]}? "
+                "If it is a metric, report it in a call of its own."
+            )
+
+
+def _is_typo(word: str, option: str) -> bool:
+    """Whether one letter is missing, extra, wrong or out of place."""
+    shared = sum(block.size for block in difflib.SequenceMatcher(None, word, option).get_matching_blocks())
+    return max(len(word), len(option)) - shared <= 1
