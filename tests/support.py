@@ -12,6 +12,7 @@ from pathlib import Path
 import nbformat
 import psutil
 
+from nightbook.checks import gates
 from nightbook.machine.facts import Environment
 from nightbook.store import files
 from nightbook.store.baseline import Baseline, RunsBaseline
@@ -108,9 +109,9 @@ def record(seed=0, loss=None, kind="quality", better="lower", **metrics):
 def baseline_of(records, kind="quality"):
     windows = storing.shared_windows(records) if kind == "quality" else {}
     runs = [storing.stored_run(found, kind, windows) for found in records]
-    return Baseline(
-        **{kind: RunsBaseline(recorded=datetime.now(UTC), reason="", parameters={}, windows=windows, runs=runs)}
-    )
+    stored = RunsBaseline(recorded=datetime.now(UTC), reason="", parameters={}, windows=windows, runs=runs)
+    stored.gates = gates.of_run(records[0], kind)
+    return Baseline(**{kind: stored})
 
 
 def wait_for(condition, seconds=120):

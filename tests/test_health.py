@@ -78,3 +78,65 @@ def test_hard_limits_need_no_baseline(limit, verdict):
     run = record(error=1)
     run.metrics["error"] = run.metrics["error"].model_copy(update=limit)
     assert judge(run, Baseline()).verdict == verdict
+
+
+X = np.arange(1000) / 1000
+DROP = np.exp(-12 * X)
+
+
+@pytest.mark.parametrize("noise", [0.001, 0.03])
+@pytest.mark.parametrize(
+    ("values", "began"),
+    [
+        (np.where(X < 0.96, 0.3 + 2 * DROP, 1e9), 960),
+        (np.where(X < 0.999, 0.3 + 2 * DROP, 1e9), 999),
+        (np.where(X < 0.997, 0.3 + 2 * DROP, 40), 997),
+        (np.where(X < 0.97, 0.3 + 2 * DROP, 2.3), 970),
+        (np.where(X < 0.7, 3.5 + 7.3 * DROP, 6.5), 700),
+        (np.where(X < 0.7, 1.3 + DROP, 2.303), 700),
+        (np.where(X < 0.7, -0.9 * (1 - DROP), -0.05), 700),
+        (np.where(X < 0.5, -100 - 400 * (1 - DROP), -150), 500),
+        ([4.6, 265, 294, 1162, 1311, 1872, 3896, 3915, 4752, 3628, *np.linspace(9000, 5600, 340)], 1),
+    ],
+)
+def test_a_loss_that_does_not_come_back_is_placed_where_it_left(values, began, noise):
+    found = verdict_of(values, noise)
+    assert (found.verdict, found.first_bad_step) == ("diverged", began)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("values", "noise"),
+    [
+        (np.full(1000, 25.0), 0.1),  # a flat fine-tune of a regression
+        (np.full(1000, -3.0), 0.1),
+        (0.3 + 2 * DROP + 0.3 * (1 - X * 4 % 1) ** 4, 0.1),  # warm restarts
+        (0.3 + 2 * DROP + 1.5 * (X * 8 % 1 > 0.8), 0.05),  # the hard batches come last in every epoch
+        (np.where(X < 0.8, 0.3 + 2 * DROP, 0.5), 0.05),  # a harder second phase
+        (0.01 + 2 * DROP, 0.9),
+    ],
+)
+def test_sound_losses_with_a_rise_or_with_no_fall(values, noise, seed):
+    assert verdict_of(values, noise, seed=seed).verdict == "healthy"
+
+
+@pytest.mark.parametrize("level", [-0.9, -250.0, 0.0, 0.5])
+def test_a_frozen_loss_is_not_learning_whatever_its_sign(level):
+    assert verdict_of(np.full(100, level)).verdict == "not_learning"
+
+
+def test_a_regression_has_no_level_of_guessing():
+    curve = Curve(steps=[*range(100)], values=np.random.default_rng(0).normal(25, 0.2, 100).tolist())
+    assert [diagnose(name, curve).verdict for name in ("mse_loss", "loss")] == ["healthy", "not_learning"]
+
+
+def test_a_nan_names_the_rise_that_led_to_it():
+    assert "It began to rise at step 50" in verdict_of([*FALL[:50], *np.geomspace(50, 1e30, 100), math.nan]).message
+
+
+def test_only_a_gradient_may_overflow():
+    run = record(loss=FALL)
+    run.curves["upgrade_cost"] = Curve(steps=[0, 1, 2], values=[1, math.inf, 1])
+    assert judge(run, Baseline()).verdict == "failed"
+    run.curves["upgrade_cost"].role = "gradient"
+    assert judge(run, Baseline()).verdict == "no_baseline"

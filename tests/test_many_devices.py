@@ -98,3 +98,15 @@ def test_a_cluster_runs_the_night_and_a_lost_workers_job_again(project, tmp_path
     assert not alive([kernel])
     assert project.record("toy").metrics["error"].value == 1
     assert (project.latest / "toy" / "report.html").exists()
+
+
+def test_whatever_can_use_a_gpu_gets_it_however_it_is_imported(project, gpus):
+    project.write("lib/helper.py", "import torch")
+    project.write("lib/jax.py", "")
+    project.write("lib/other.py", "import jax")
+    cells = {"asks": "run.device", "helper": "import helper", "other": "import other", "plain": "pass"}
+    for name, cell in cells.items():
+        project.recipe(name, cell, SCORE)
+    project("run", "--checks", "health", code=3, env=gpus | {"CUDA_VISIBLE_DEVICES": "2"})
+    assert [project.record(name).device for name in ("asks", "other", "plain")] == ["cuda", "cuda", "cpu"]
+    assert "has a GPU, but torch cannot use it" in project.verdicts()["helper"].message

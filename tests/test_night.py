@@ -54,10 +54,20 @@ def test_one_recipes_trouble_stops_no_other(project):
 
 
 def test_a_fluke_is_cleared_by_fresh_seeds(project):
+    project.recipe("toy", 'run.result(error=1.007 if seed == 0 else 1.002, better="lower")')
+    project.baseline("toy")
+    output = project("run")
+    assert ("repeating with 3 fresh seeds" in output, "Suspect" in output) == (True, False)
+    assert len(list(project.latest.glob("toy/confirm/*/run.json"))) == 3
+
+
+def test_a_collapse_that_fresh_seeds_do_not_repeat_is_told_even_in_a_quiet_night(project):
     project.recipe("toy", 'run.result(error=2 if seed == 0 else 1.002, better="lower")')
     project.baseline("toy")
-    assert "repeating with 3 fresh seeds" in project("run")
-    assert len(list(project.latest.glob("toy/confirm/*/run.json"))) == 3
+    assert "Suspect: error is 2, 100% above" in project("run", "--quiet")
+    stored = project.stored("toy")
+    assert "left out of quality" in project("accept", "--nights", 1)
+    assert project.stored("toy") == stored
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def as_check(rule: Rule, name: str, subject: str, value: float, gate: Gate, deci
         message += " That is so much better that it may be a leak, such as test data in training or a visible target."
     elif doubt == "alone":
         message += " But this run is far outside that range, so some runs may now go wrong."
-    elif doubt and not decision.repeats:
+    elif outcome == "suspect" and not decision.repeats:
         message += " That is unusual, but not confirmed."
     if noise.collapses:
         message += f" The range leaves out stored runs that collapsed: {', '.join(map(number, noise.collapses))}."

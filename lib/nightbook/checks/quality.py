@@ -9,7 +9,7 @@ from nightbook.checks.metrics import Rule, as_check, check_metric
 from nightbook.checks.stats import MIN_RUNS, Noise
 from nightbook.checks.wording import command, step
 from nightbook.store.baseline import Baseline, RunsBaseline
-from nightbook.store.record import RunRecord
+from nightbook.store.record import RunRecord, Step
 from nightbook.store.summary import Check
 
 TOLERANCE = 0.05  # with too few runs, or runs that do not differ
@@ -82,7 +82,7 @@ def _check_curve(name: str, record: RunRecord, repeats: Sequence[RunRecord], rul
         stored = rule.baseline.window_values(name, window)
         steps = f"steps {step(edges[window])} to {step(last_step(edges, window))}"
         if mean is not None and stored:
-            gate = _window_gate(stored, len(means), rule.alpha)
+            gate = _window_gate(_as_far_as(curve.steps[-1], name, window, rule.baseline), len(means), rule.alpha)
             values = [value for repeat in again if (value := repeat[window]) is not None]
             decision = gate.decide(mean, values, confirmable=record.confirm)
             checks.append(as_check(rule, label, f"mean {name} over {steps}", mean, gate, decision))
@@ -100,6 +100,16 @@ def _check_curve(name: str, record: RunRecord, repeats: Sequence[RunRecord], rul
     if gaps:
         found.message += f" It ends before {gaps[0][1]}, so it is not compared from there on."
     return found
+
+
+def _as_far_as(end: Step, name: str, window: int, baseline: RunsBaseline) -> list[float]:
+    """The stored means of a window. For a run that ends inside it, they lean towards the window before."""
+    edges, stored = baseline.windows[name], baseline.window_values(name, window)
+    before = baseline.window_values(name, window - 1) if window else []
+    if len(before) != len(stored) or end >= last_step(edges, window):
+        return stored
+    shift = (last_step(edges, window) - end) / (edges[window + 1] - edges[window]) / 2
+    return [mean + shift * max(earlier - mean, 0) for earlier, mean in zip(before, stored, strict=True)]
 
 
 def _too_short(record: RunRecord, repeats: Sequence[RunRecord], rule: Rule) -> Iterator[Check]:

@@ -8,7 +8,7 @@ from nightbook.checks.wording import number, percent
 from nightbook.store.baseline import Baseline, RunsBaseline, StoredRun
 from nightbook.store.record import Better, Kind, RunRecord
 
-_COARSE = 0.5  # a score that must halve before its gate sees it
+_COARSE = {"higher": 0.5, "lower": 1.0}  # a score that must halve, or a loss that must double, before it is seen
 
 
 def warnings(record: RunRecord, kind: Kind, stored: RunsBaseline) -> Iterator[str]:
@@ -30,8 +30,8 @@ def warnings(record: RunRecord, kind: Kind, stored: RunsBaseline) -> Iterator[st
                 f"{name} is 0 in every run ({by_seed}), so its noise is unknown. Any rise that fresh seeds confirm "
                 "will fail. If a little is fine, give it at_most in place of better."
             )
-        elif how.better == "higher" and kind == "quality" and sees > _COARSE and min(values) >= 0:
-            yield f"The runs differ so much that {name} must fall by {percent(sees)} to be seen ({by_seed})."
+        elif kind == "quality" and sees > _COARSE[how.better] and min(values) >= 0:
+            yield f"The runs differ so much that {name} must move by {percent(sees)} to be seen ({by_seed})."
     if kind == "quality" and (curve := quality.gated_curve(record, stored)):
         runs = [run for run in stored.runs if (run.curves.get(curve) or [None])[-1] is not None]
         values = stored.window_values(curve, len(stored.windows[curve]) - 2)

@@ -31,7 +31,7 @@ def run(
     timeout: options.Timeout = None,
     scheduler: options.Scheduler = None,
     resume: Annotated[bool, typer.Option("--resume", help="Finish the latest night's undone recipes.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Print nothing if the night passes.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print nothing if all is well.")] = False,
     before: options.Before = None,
     notify: options.Notify = None,
     report_url: options.ReportUrl = None,

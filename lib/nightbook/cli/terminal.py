@@ -19,7 +19,7 @@ _LOG_INTERVAL = 30  # seconds between progress lines in a log
 
 
 class Terminal:
-    """With `quiet` it says nothing, unless the night does not pass."""
+    """With `quiet` it says nothing, unless the night does not pass, or has a lasting suspect."""
 
     def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False, quiet=quiet, stderr=stderr)
@@ -54,9 +54,9 @@ class Terminal:
         self._told.update([] if self._console.quiet else [verdict.name])
 
     def table(self, summary: Summary, report: Path) -> None:
-        self._console.quiet &= summary.verdict == "passed"
+        self._console.quiet &= not summary.needs_a_look
         for recipe in text.gravest_first(summary):
-            if recipe.name not in self._told and recipe.verdict != "passed":
+            if recipe.name not in self._told and (recipe.verdict != "passed" or recipe.doubtful):
                 self.judged(recipe)
         table = Table("recipe", "verdict", *text.KINDS, "time", box=None, padding=(0, 1, 0, 0))
         for recipe in summary.recipes:

@@ -25,7 +25,8 @@ def by_kind(verdict: RecipeVerdict) -> dict[str, str]:
 
 
 def gravest_first(summary: Summary) -> list[RecipeVerdict]:
-    return sorted(summary.recipes, key=lambda recipe: (list(EXIT_CODES).index(recipe.verdict), not recipe.new_failures))
+    order = list(EXIT_CODES)
+    return sorted(summary.recipes, key=lambda one: (order.index(one.verdict), not one.new_failures, not one.doubtful))
 
 
 def can_be_intended(verdict: RecipeVerdict) -> bool:

@@ -48,6 +48,11 @@ class RecipeVerdict(Model):
     recovered: bool = False
 
     @property
+    def doubtful(self) -> bool:
+        """Whether a check stays suspect for a reason that more runs would not settle. A person should look."""
+        return any(check.outcome == "suspect" and not check.repeat for check in self.checks)
+
+    @property
     def failures(self) -> list[str]:
         """The labels of the failed checks, or the verdict where it could not be judged."""
         failed = [check.label for check in self.checks if check.outcome == "fail"]
@@ -60,6 +65,10 @@ class Summary(Document):
     recipes: list[RecipeVerdict]
     problems: list[str] = []  # of the night itself, such as a history that cannot be written
     part: str = ""  # what it was limited to; empty for a whole night
+
+    @property
+    def needs_a_look(self) -> bool:
+        return self.verdict != "passed" or any(recipe.doubtful for recipe in self.recipes)
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

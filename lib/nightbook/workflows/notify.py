@@ -43,8 +43,8 @@ class Notifier:
             raise UsageError(self._mistake)
 
     def night(self, summary: Summary, folder: Path) -> list[str]:
-        """A night that passed is told of only if a recipe has recovered."""
-        if summary.verdict == "passed" and not any(recipe.recovered for recipe in summary.recipes):
+        """A night that passed is told of only if a recipe has recovered, or is suspect."""
+        if not summary.needs_a_look and not any(recipe.recovered for recipe in summary.recipes):
             return []
         troubled = [recipe for recipe in text.gravest_first(summary) if recipe.verdict != "passed"]
         new = [recipe for recipe in troubled if recipe.new_failures]
@@ -52,6 +52,7 @@ class Notifier:
             "New": [_new_failures(recipe) for recipe in new],
             "Problems": summary.problems,
             "As before": [text.describe(recipe) for recipe in troubled if recipe not in new],
+            "Suspect": [text.describe(found) for found in summary.recipes if found.doubtful and found not in troubled],
             "Recovered": [recipe.name for recipe in summary.recipes if recipe.recovered],
         }
         link = self._report_url and f"{self._report_url.rstrip('/')}/{quote(folder.name)}/index.html"
@@ -60,7 +61,7 @@ class Notifier:
         title = f"Nightbook {text.label(summary.verdict)}" + (f", {len(new)} new" if new else "")
         paragraphs += [f"This is not a whole night. It ran only {summary.part}."] * bool(summary.part)
         body = "\n\n".join([*paragraphs, f"Report: {link or pages[0]}"])
-        return self._send(title, body, "success" if summary.verdict == "passed" else "failure", [] if link else pages)
+        return self._send(title, body, "failure" if summary.needs_a_look else "success", [] if link else pages)
 
     def trouble(self, why: str) -> list[str]:
         """The night could not run, or not to its end."""
