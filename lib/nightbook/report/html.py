@@ -12,6 +12,14 @@ from nightbook.store.baseline import Provenance
 from nightbook.store.record import RunRecord
 from nightbook.store.summary import RecipeVerdict
 
+_TONES = {
+    **dict.fromkeys(("passed", "pass", "improved"), "#17753a"),
+    **dict.fromkeys(("failed", "fail"), "#c1272d"),
+    **dict.fromkeys(("no_baseline", "suspect", "known"), "#9a6400"),
+    "error": "#8a3ab9",
+    "skipped": "#667080",
+}
+
 
 @cache
 def _templates() -> jinja2.Environment:
@@ -24,7 +32,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.filters.update(number=number, percent=percent, label=text.label, duration=text.duration, zip=zip)
     environment.filters.update(headline=text.headline)
-    environment.globals.update(by_kind=text.by_kind, can_be_intended=text.can_be_intended)
+    environment.globals.update(by_kind=text.by_kind, can_be_intended=text.can_be_intended, tones=_TONES)
     return environment
 
 
