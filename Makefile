@@ -20,6 +20,7 @@ lab: $(INSTALLED)
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab --allow-root $(ARGS)
 
 gpu-check: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet -e ".[benchmarks]"
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 install: $(INSTALLED)

@@ -55,8 +55,7 @@ FAULTS = [
     Case(QUANT, "resizing aligns corners", "input", argument(f"{F}.interpolate", align_corners=True)),
     Case(FUSION, "nothing is shuffled", "input", wrap("torch.randperm", lambda draw, *a, **k: draw(*a, **k).sort()[0])),
     Case(FP16, "pixels are 0.1% brighter", "input", edit=("model(inputs), labels)", "model(inputs * 1.001), labels)")),
-    Case(PTB, "the state is not carried", "input", edit=("    logits, state = model(words, state)\n            loss",
-                                                         "    logits, _ = model(words, state)\n            loss")),
+    Case(PTB, "the state is not carried", "input", edit=("loss, state = train_on", "loss, _ = train_on")),
     Case(SSD, "boxes are mirrored, images not", "input", wrap("torch.Tensor.flip", lambda flip, image, *axes: image)),
     Case(SSD, "sizes have a variance of 0.201", "loss", constant("boxes", "SIZE_VARIANCE", 0.201)),
     Case(SSD, "NMS suppresses at 0.4", "logged", constant("boxes", "NMS_IOU", 0.4)),
@@ -75,7 +74,7 @@ FAULTS = [
     Case(QUANT, "one gradient x1.02", "gradient blocks.3.0.conv_dw",
          edit=_gradient("blocks.3.0.conv_dw.weight", 1.02, 'steps = fit("float"')),
     Case(PTB, "one gradient x1.001", "gradient layers.1.weight_hh",
-         edit=_gradient("layers.1.weight_hh_l0", 1.001, "optimizer = torch.optim.SGD")),
+         edit=_gradient("layers.1.weight_hh_l0", 1.001, "optimizer = graphs.sgd")),
     Case(SSD, "one gradient has the wrong sign", "gradient extras.0.0.0",
          edit=_gradient("extras.0.0.0.weight", -1, "scaler = torch.amp")),
     # Kernels of one precision

@@ -6,6 +6,7 @@ without the confirmation runs that a night would add.
 
 import argparse
 import re
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def outcome(case: Case, options: argparse.Namespace) -> Outcome:
         record = files.read(path, RunRecord)
         if record.status in ("finished", "stopped"):
             return planting.outcome_of(record)
-    return planting.run(case, folder, old_python=options.old_python)
+    return planting.run(case, folder, old_python=options.old_python, device=options.device)
 
 
 def main() -> None:
@@ -35,12 +36,15 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a pattern for the cases' labels")
     parser.add_argument("--out", type=Path, default=Path("runs/faults"))
     parser.add_argument("--resume", action="store_true", help="keep the finished runs in --out")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--part", default="1/1", metavar="K/N", help="every Nth case, from the Kth")
     options = parser.parse_args()
+    first, stride = map(int, options.part.split("/"))
     chosen = [
         case
         for case in cases.BY_LABEL.values()
         if re.search(options.only, case.label) and (options.old_python or not case.old_torch)
-    ]
+    ][first - 1 :: stride]
     golden = {name: outcome(Case(name, "unchanged"), options).record for name in sorted({c.recipe for c in chosen})}
     alarms: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
     located = 0
@@ -63,6 +67,7 @@ def main() -> None:
     for rule in (OURS, *peers.RULES):
         print(f"| {rule} | {alarms[True][rule]:d} | {alarms[False][rule]:d} |")
     print(f"\nNightbook named the right phase and layer for {located} of {faults}.")
+    sys.exit(alarms[True][OURS] < faults or alarms[False][OURS] > 0)
 
 
 if __name__ == "__main__":

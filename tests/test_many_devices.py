@@ -38,7 +38,7 @@ def test_jobs_spread_over_the_gpus_and_never_share_one(project, gpus):
     for name, count in {"a": 1, "b": 1, "c": 2, "d": 1, "e": 3}.items():
         project.recipe(name, HOLD, SCORE, parameters=f"gpus = {count}")
     project("run", "a", "b", "--device", "cuda", "--timeout", 100, code=4, env=gpus)  # each waits for the other
-    assert project.record("a").environment.machine == "stand-in-gpu-x3"
+    assert project.record("a").environment.machine == "stand-in-gpu-x1"
     project("run", "--device", "cuda", code=3, env=gpus)
     assert "asks for 3 GPUs, and can have 2" in project.verdicts()["e"].message
     held = [json.loads(path.read_text().replace("'", '"')) for path in project.root.glob("*.held")]

@@ -122,6 +122,12 @@ def test_our_recipes_are_whole(recipe):
     assert not any(cell.get("outputs") for cell in json.loads(suite.notebook(recipe).read_text())["cells"])
     quality = files.read(folder / "quality-float32.json", RunsBaseline)
     assert [run.seed for run in quality.runs] == list(range(10))
-    assert quality.parameters | {"seed": 0} == suite.defaults(recipe)
+    assert quality.parameters.items() <= suite.defaults(recipe).items()
+    assert suite.defaults(recipe).keys() - quality.parameters.keys() <= {
+        "seed",
+        "graph",
+        "compile_mode",
+        "feed_on_device",
+    }
     assert files.read(folder / "replay.json", ReplayBaseline).trace.unchecked == 0
     assert (folder / "replay.json").stat().st_size <= 200_000

@@ -13,6 +13,7 @@ from nightbook.machine import device as devices
 from nightbook.store.record import RunRecord
 
 _OTHER_FRAMEWORKS = ("jax", "paddle", "tensorflow", "keras", "cupy")  # they take a GPU without being told to
+_TF32_ON = 'The notebook asked for float32, and then switched TF32 on. Give nightbook.start precision="tf32".'
 
 
 class Backend:
@@ -57,6 +58,13 @@ class Backend:
     @property
     def gpu_name(self) -> str:
         return self._gpu.gpu_name() if self._gpu else ""
+
+    def note_tf32(self) -> None:
+        """A notebook may switch it on after `start` has switched it off."""
+        if self._gpu:
+            self._record.environment.tf32 = "on" if (on := self._gpu.tf32_is_on()) else "off"
+            if on and self._precision == "float32" and _TF32_ON not in self._record.notes:
+                self._record.notes.append(_TF32_ON)
 
     def _attach_torch(self, torch: ModuleType) -> None:
         """This may run inside `import torch`, which an error would leave broken. So that waits for the next call."""

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any, Literal
 
 from nightbook.checks.health import diagnoses
+from nightbook.checks.parity import differs
 from nightbook.errors import UsageError
 from nightbook.store.record import Expectation, Limited, Metric, RunRecord, TensorError
 from nightbook.store.trace import Trace
@@ -106,7 +107,7 @@ def _merged_metrics(old: Metric, new: Metric, excused: bool = False) -> Metric:
 
 
 def _merged_parity(old: list[TensorError], new: list[TensorError]) -> list[TensorError]:
-    return old if any(not tensor.error <= tensor.tolerance for tensor in old) else new
+    return old if any(map(differs, old)) else new
 
 
 _MERGE: dict[Field, Callable[[Any, Any], Any]] = {

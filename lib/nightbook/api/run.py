@@ -230,12 +230,14 @@ class Run:
         self._end_if_replayed(just_replayed=True)
 
     def parity(self, name: str, model: Any, /, *inputs: Any, **options: Any) -> None:
-        """Compare a fast path with `model` in float64. For the options, see `nightbook.probes.parity.compare`."""
+        """Compare a fast path with `model` in float64. For the options, see `nightbook.probes.parity.examine`."""
         if "parity" in self.record.kinds and not self._tracer:
             from nightbook.probes import parity
 
             self._host.progress(f"parity: {name}")
-            self._reports.add(self._host.owner, "parity", name, parity.compare(model, *inputs, **options))
+            found = parity.examine(model, *inputs, **options)
+            self._reports.add(self._host.owner, "parity", name, found.tensors)
+            self.record.parity_notes[name] = " ".join(found.notes)
             self._save()
             self._reported()
 
@@ -365,6 +367,7 @@ class Run:
     def _describe(self) -> None:
         record = self.record
         record.environment = environment.describe(record.device, self._imported, self.suite, self._backend.gpu_name)
+        self._backend.note_tf32()
         files_of = {name: getattr(sys.modules.get(name), "__file__", None) for name in self._job.watch}
         record.origins = {name: file for name, file in files_of.items() if file}
 

@@ -20,10 +20,10 @@ FOREIGN_SHARE = 0.05
 def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[RunRecord], alpha: float) -> list[Check]:
     enable = command("record", record, "--checks", "speed")
     if baseline is None:
-        message = f"No speed baseline for {record.environment.machine}. To record one: {enable}"
+        message = f"No {record.precision} speed baseline for {record.environment.machine}. To record one: {enable}"
         return [Check(kind="speed", name="baseline", outcome="skipped", message=message)]
     rule = rule_for(record, baseline, alpha)
-    repeats = [repeat for repeat in repeats if repeat.environment.machine == record.environment.machine]
+    repeats = [repeat for repeat in repeats if repeat.speed_key == record.speed_key]
     calm_repeats = [repeat for repeat in repeats if not busy(repeat, baseline)]
     why_busy = busy(repeats[-1] if repeats else record, baseline)
     checks = []

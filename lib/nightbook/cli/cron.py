@@ -27,7 +27,7 @@ def cron(
     suite: options.SuiteFolder = None,
 ) -> None:
     """Print a crontab line that runs the suite every night, and is quiet when it passes."""
-    from nightbook.machine.device import system_shows_gpu
+    from nightbook.machine.device import usual_device
     from nightbook.store.parameters import anchored
     from nightbook.workflows import cron, plan
     from nightbook.workflows.notify import Notifier
@@ -37,7 +37,7 @@ def cron(
     plan.jobs(request)  # what would be refused at night is refused now
     Notifier(notify or (), heartbeat, report_url).verify()
     if device in (None, "auto") and not scheduler:
-        device = "cuda" if system_shows_gpu() else "cpu"
+        device = usual_device()
     given = {
         "device": device,
         "profile": profile,

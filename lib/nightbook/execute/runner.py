@@ -84,7 +84,9 @@ class LocalRunner(Runner):
             threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")} if job.replay_only else {}
             return local.run(job, progress, self.stop, threads)
         with self._taking(job.gpus) as taken:
-            return local.run(job, progress, self.stop, {"CUDA_VISIBLE_DEVICES": ",".join(taken)})
+            # Numbers that the user gave keep their meaning. Ours are the driver's.
+            order = {} if "CUDA_VISIBLE_DEVICES" in os.environ else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            return local.run(job, progress, self.stop, order | {"CUDA_VISIBLE_DEVICES": ",".join(taken)})
 
     def _spreads(self, job: Job) -> bool:
         return bool(self._gpus) and job.device in ("auto", "cuda")

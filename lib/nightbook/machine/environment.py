@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from nightbook.machine.commits import commits
-from nightbook.machine.device import nvidia_gpus
+from nightbook.machine.device import gpus_of, nvidia_gpus
 from nightbook.machine.facts import Environment
 
 # Recorded whenever they are loaded, even if the notebook does not import them itself.
@@ -31,6 +31,7 @@ def describe(device: str, imported: Iterable[str], suite: Path, gpu: str = "") -
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
     return Environment(
         machine=machine(device, gpu),
+        whole_machine=_whole_machine(device, gpu),
         host=platform.node(),
         python=platform.python_version(),
         executable=sys.executable,
@@ -42,10 +43,15 @@ def describe(device: str, imported: Iterable[str], suite: Path, gpu: str = "") -
 
 
 def machine(device: str, gpu: str = "") -> str:
-    """The kind of machine: its GPU's or CPU's model, and their count."""
+    """The kind of machine: the model of the GPU or CPU that runs, and how many of them the process has."""
+    name, count = gpus_of(device) if device.startswith("cuda") else ("", 0)
+    return _slug(f"{gpu or name} x{max(count, 1)}" if gpu or name else f"{_cpu_model()} x{cores()}")
+
+
+def _whole_machine(device: str, gpu: str) -> str:
     gpus = nvidia_gpus()[0] if device.startswith("cuda") else []
-    gpu = gpu or next(iter(gpus), "")
-    return _slug(f"{gpu} x{max(len(gpus), 1)}" if gpu else f"{_cpu_model()} x{cores()}")
+    alike = gpu or len({one.name for one in gpus}) == 1
+    return _slug(f"{gpu or gpus[0].name} x{len(gpus)}") if gpus and alike else ""
 
 
 def _cpu_model() -> str:

@@ -16,6 +16,8 @@ class Load(_Facts):
 
 class Environment(_Facts):
     machine: str = ""  # a coarse kind of machine, which keys the speed baselines
+    whole_machine: str = ""  # the same with all its GPUs, by which the first release keyed them
+    tf32: str = ""  # `on` or `off`, for torch on a GPU
     host: str = ""
     python: str = ""
     executable: str = ""
@@ -25,6 +27,6 @@ class Environment(_Facts):
     commits: dict[str, str] = {}  # of the suite, and of packages installed from a checkout or a git URL
 
     def facts(self) -> dict[str, str]:
-        plain = {name: getattr(self, name) for name in ("python", "machine", "host", "driver", "system")}
+        plain = {name: getattr(self, name) for name in ("python", "machine", "host", "driver", "system", "tf32")}
         commits = {f"commit of {name}": commit for name, commit in self.commits.items()}
         return {name: fact for name, fact in (self.packages | commits | plain).items() if fact}

@@ -12,6 +12,8 @@ import torch
 from torch.autograd.profiler import profile
 from torch.compiler import config as compiler_config
 
+from nightbook.probes.precision import allow_tf32, of_float32
+
 
 def problem_with(device: str) -> str:
     """Why torch cannot compute on `device`; empty if it can."""
@@ -33,7 +35,7 @@ def prepare(device: str, seed: int, precision: str | None) -> None:
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     if precision is not None:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
+        allow_tf32(precision == "tf32")
 
 
 def _keep_freed_memory() -> None:
@@ -46,6 +48,10 @@ def _keep_freed_memory() -> None:
 
 def gpu_name() -> str:
     return torch.cuda.get_device_name()
+
+
+def tf32_is_on() -> bool:
+    return of_float32("cuda") == "tf32"
 
 
 def synchronize() -> None:

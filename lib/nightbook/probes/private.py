@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves, tree_map_only, tree_map_with_path
 from torch.utils.data import DataLoader
 
 Args = tuple[Any, ...]
@@ -53,6 +53,14 @@ def arguments(operator: Any, args: Args, kwargs: Kwargs) -> Kwargs:
     return named | {argument.name: value for argument, value in zip(declared, args, strict=False)} | kwargs
 
 
+def draws(operator: Any, args: Args, kwargs: Kwargs) -> bool:
+    """Whether this call takes random numbers. Attention and RNNs are tagged so, and do only with dropout."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    named = arguments(operator, args, kwargs)
+    return not any(named.get(name, True) in (0, False) for name in ("dropout_p", "dropout", "train", "training"))
+
+
 def is_mutating(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
@@ -71,9 +79,35 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return module._modules.get("_orig_mod") or module
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)` or by `module.compile()`, or as TorchScript, which takes no hooks."""
+    in_place = module._compiled_call_impl is not None
+    return in_place or uncompiled(module) is not module or isinstance(module, torch.jit.ScriptModule)
+
+
 def plain_name(name: str) -> str:
     """A module's or parameter's name as it would be without `torch.compile`."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def map_with_paths(function: Callable[[str, Any], Any], value: Any) -> Any:
+    """`function` is given each leaf of nested tuples, lists and dicts, after its place, such as `['logits'][0]`."""
+    return tree_map_with_path(lambda path, leaf: function(keystr(path), leaf), value)
+
+
+@contextmanager
+def around_attention(handle: Callable[[Callable[..., Any], Kwargs], Any]) -> Iterator[None]:
+    """Every scaled_dot_product_attention, from Python or C++, is `handle(the real one, its arguments by name)`."""
+    operator = torch.ops.aten.scaled_dot_product_attention.default
+
+    def real(**named: Any) -> Any:
+        positional = [named.pop(a.name) for a in operator._schema.arguments if not a.kwarg_only]
+        return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *positional, **named)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl(operator, lambda *args, **kwargs: handle(real, arguments(operator, args, kwargs)), key)
+        yield
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from nightbook.probes import portable
 from nightbook.probes.private import Args, Kwargs
 
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -87,6 +88,7 @@ def _fake_quantize_channels(
 
 
 _REPLACED: dict[Any, Callable[..., Tensor]] = {
+    **portable.REPLACED,
     functional.interpolate: _interpolate,
     torch.fake_quantize_per_tensor_affine: _fake_quantize,
     torch.fake_quantize_per_channel_affine: _fake_quantize_channels,

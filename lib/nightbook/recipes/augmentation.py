@@ -3,6 +3,8 @@
 Torchvision's `RandomIoUCrop` tries its windows one by one, and took longer than the training step.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,15 +14,22 @@ from torchvision.transforms import v2
 MAX_ZOOM = 4
 MIN_IOUS = (None, 0.1, 0.3, 0.5, 0.7, 0.9, 0.0)  # None keeps the whole image
 _TRIALS = 50
-_JITTER = v2.RandomApply([v2.ColorJitter(0.125, 0.5, 0.5, 0.05)])
+_RANGES = (0.125, 0.5, 0.5, 0.05)  # of brightness, contrast, saturation and hue
+_JITTER = v2.RandomApply([v2.ColorJitter(*_RANGES)])
 
 
 def augmented(image: Tensor, corners: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
     """A random view of `image` (0 to 1) at `size` pixels, the boxes in it as shares, and which those are."""
+    view, moved, kept = viewed(image, corners, size)
+    return _JITTER(view), moved, kept
+
+
+def viewed(image: Tensor, corners: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The same with its colours as they are. `image` may also be uint8, which is quicker to resize."""
     extent = torch.tensor([image.shape[2], image.shape[1]] * 2)
     left, top, right, bottom = (_crop(_zoomed_out(), corners) * extent).round().int().tolist()
     right, bottom = max(right, left + 1), max(bottom, top + 1)
-    view = image.new_full((3, bottom - top, right - left), 0.5)
+    view = image.new_full((3, bottom - top, right - left), 0.5 if image.is_floating_point() else 128)
     seen = image[:, max(top, 0) : max(bottom, 0), max(left, 0) : max(right, 0)]
     view[:, max(-top, 0) :, max(-left, 0) :][:, : seen.shape[1], : seen.shape[2]] = seen
     view = functional.interpolate(view[None], (size, size), mode="bilinear")[0]
@@ -30,7 +39,28 @@ def augmented(image: Tensor, corners: Tensor, size: int) -> tuple[Tensor, Tensor
     kept = ((centres > 0) & (centres < 1) & (moved[:, 2:] - moved[:, :2] > 1 / size)).all(1)
     if torch.rand(()) < 0.5:
         view, moved = view.flip(2), torch.stack([1 - moved[:, 2], moved[:, 1], 1 - moved[:, 0], moved[:, 3]], 1)
-    return _JITTER(view), moved[kept], kept
+    return view, moved[kept], kept
+
+
+def colour_changes() -> Tensor:
+    """For one image: how far to move its brightness, contrast, saturation and hue. Half the time, not at all."""
+    draws = torch.rand(5)
+    return (2 * draws[:4] - 1) * torch.tensor(_RANGES) * (draws[4] < 0.5)
+
+
+def recoloured(images: Tensor, changes: Tensor) -> Tensor:
+    """A batch (0 to 1), each image with its row of `changes`. It takes a few kernels, and never waits for the device.
+
+    The changes come in a fixed order, and hue turns about the axis of gray, which is close to a turn in HSV.
+    """
+    brightness, contrast, saturation, hue = changes.T[..., None, None, None]
+    images = (images * (1 + brightness)).clamp_(0, 1)
+    level = v2.functional.rgb_to_grayscale(images).mean((1, 2, 3), keepdim=True)
+    images = torch.lerp(level, images, 1 + contrast).clamp_(0, 1)
+    images = torch.lerp(v2.functional.rgb_to_grayscale(images), images, 1 + saturation).clamp_(0, 1)
+    turned = torch.lerp(images.mean(1, keepdim=True), images, (2 * math.pi * hue).cos())
+    across = (images.roll(1, 1) - images.roll(-1, 1)) / math.sqrt(3)
+    return turned.addcmul_(across, (2 * math.pi * hue).sin()).clamp_(0, 1)
 
 
 def _zoomed_out() -> Tensor:

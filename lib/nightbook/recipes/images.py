@@ -1,7 +1,6 @@
 """Batches for the classifiers: the embedded digits, or a user's images."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision.transforms import InterpolationMode, v2
 
+from nightbook.machine.environment import cores
 from nightbook.recipes import downloads
 from nightbook.recipes.datasets.check import usable
 from nightbook.recipes.datasets.imagefile import read_rgb
@@ -148,7 +148,15 @@ class _Decoded(Dataset[tuple[Tensor, int]]):
 
 
 def loader(dataset: Dataset[Any], batch_size: int, device: str, training: bool) -> DataLoader[Any]:
+    return DataLoader(dataset, batch_size, shuffle=training, drop_last=training, **_workers(device))
+
+
+def endless_loader(dataset: Any, batch_size: int, device: str) -> DataLoader[Any]:
+    """One shuffled epoch after another. The workers of `loader` start anew with each, and the device waits for them."""
+    return DataLoader(dataset, batch_size, sampler=RandomSampler(dataset, num_samples=2**60), **_workers(device))
+
+
+def _workers(device: str) -> dict[str, Any]:
     """A GPU is fed by workers. On a CPU they would only take cores from the model."""
     gpu = device != "cpu"
-    workers = min(os.cpu_count() or 1, 16) if gpu else 0
-    return DataLoader(dataset, batch_size, shuffle=training, drop_last=training, num_workers=workers, pin_memory=gpu)
+    return {"num_workers": min(cores(), 16) if gpu else 0, "pin_memory": gpu}

@@ -15,12 +15,12 @@ from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
 from nightbook.recipes import boxes
-from nightbook.recipes.augmentation import augmented
+from nightbook.recipes.augmentation import augmented, colour_changes, recoloured, viewed
 from nightbook.recipes.average_precision import Truth
 from nightbook.recipes.datasets.check import usable
 from nightbook.recipes.datasets.imagefile import read_rgb
 from nightbook.recipes.datasets.index import Box, Sample
-from nightbook.recipes.images import digit_arrays, loader
+from nightbook.recipes.images import digit_arrays, endless_loader, loader
 
 _CANVAS = 96
 _DIGITS = (0, 1, 4)
@@ -83,9 +83,17 @@ def canvases(train: int = 800, test: int = 100) -> Scenes:
 
 
 def training_batches(
-    scenes: list[Scene], size: int, batch_size: int, augment: float, device: str
+    scenes: list[Scene], size: int, batch_size: int, augment: float, device: str, on_device: bool = False
 ) -> Iterator[list[Tensor]]:
-    """Images, offsets and classes, without end. `augment` is the share of the images that are augmented."""
+    """Images, offsets and classes, without end. `augment` is the share of the images that are augmented.
+
+    With `on_device`, the host only crops bytes and matches boxes, in workers that never pause between epochs. The
+    device changes the colours and scales the batch.
+    """
+    if on_device:
+        for batch in endless_loader(_Bytes(scenes, size, augment), batch_size, device):
+            pixels, colours, *targets = (part.to(device, non_blocking=True) for part in batch)
+            yield [_scaled(recoloured(pixels / 255, colours)), *targets]
     enough = scenes * -(-batch_size // len(scenes))
     batches = loader(_Training(enough, size, augment), batch_size, device, training=True)
     while True:
@@ -113,7 +121,11 @@ def _normalised(image: Tensor, size: int) -> Tensor:
     """From 0 to 1 at any size, to the network's input."""
     if image.shape[1:] != (size, size):
         image = functional.interpolate(image[None], (size, size), mode="bilinear")[0]
-    return (image * 255 - 127.5) * 0.007843
+    return _scaled(image)
+
+
+def _scaled(images: Tensor) -> Tensor:
+    return (images * 255 - 127.5) * 0.007843
 
 
 class _Images(Dataset[Any]):
@@ -142,3 +154,18 @@ class _Training(_Images):
             image, corners, kept = augmented(image, corners, self.size)
             labels = labels[kept]
         return _normalised(image, self.size), *boxes.encode(corners, labels, self.priors)
+
+
+class _Bytes(_Training):
+    """Uint8 pixels, which are a quarter of the size, and the changes of colour that are still to be made."""
+
+    def __getitem__(self, index: int) -> Any:
+        scene = self.scenes[index]
+        truth, image, colours = truth_of(scene), scene.pixels(), torch.zeros(4)
+        corners, labels = truth.boxes[~truth.crowd], truth.labels[~truth.crowd]
+        if torch.rand(()) < self.augment:
+            image, corners, kept = viewed(image, corners, self.size)
+            labels, colours = labels[kept], colour_changes()
+        else:
+            image = functional.interpolate(image[None], (self.size, self.size), mode="bilinear")[0]
+        return image, colours, *boxes.encode(corners, labels, self.priors)

@@ -50,6 +50,7 @@ class RunsBaseline(Provenance):
     windows: dict[str, list[Step]] = {}  # for each curve, the steps at which its windows begin, and the last one's end
     better: dict[str, Better] = {}  # for imported metrics whose name does not say
     gates: dict[str, StoredGate] | None = None  # None in files that do not say: there the run's own gates hold
+    precision: str = ""  # at which it holds; empty in files that do not say
     loss: str = ""  # the curve that gates, where its name does not say
     runs: Annotated[list[StoredRun], Field(min_length=1)]
 
@@ -93,7 +94,7 @@ class Baseline:
 
 def path_of(folder: Path, kind: str, record: RunRecord) -> Path:
     """The file in a profile's `folder` that holds this kind of baseline for runs like `record`."""
-    suffix = {"replay": "", "quality": f"-{record.precision}", "speed": f"-{record.environment.machine}"}[kind]
+    suffix = {"replay": "", "quality": f"-{record.precision}", "speed": f"-{record.speed_key}"}[kind]
     return folder / f"{kind}{suffix}.json"
 
 
@@ -104,4 +105,17 @@ def load(folder: Path, record: RunRecord) -> Baseline:
         path = path_of(folder, kind, record)
         return files.read(path, model) if kind in record.kinds and path.exists() else None
 
-    return Baseline(read("replay", ReplayBaseline), read("quality", RunsBaseline), read("speed", RunsBaseline))
+    speed = load_speed(folder, record) if "speed" in record.kinds else None
+    return Baseline(read("replay", ReplayBaseline), read("quality", RunsBaseline), speed)
+
+
+def load_speed(folder: Path, record: RunRecord) -> RunsBaseline | None:
+    """The first release left the precision out of the file's name, and counted GPUs that the job did not have."""
+    environment, own = record.environment, path_of(folder, "speed", record)
+    for path in (own, *(folder / f"speed-{name}.json" for name in (environment.machine, environment.whole_machine))):
+        if path.exists():
+            stored = files.read(path, RunsBaseline)
+            asked = stored.parameters.get("precision") == record.parameters.get("precision")
+            if path == own if stored.precision else asked or not record.device.startswith("cuda"):
+                return stored
+    return None

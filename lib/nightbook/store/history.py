@@ -86,7 +86,7 @@ class History:
                 ),
             ).lastrowid
             for name, metric in record.metrics.items():
-                scope = record.environment.machine if metric.kind == "speed" else record.precision
+                scope = record.speed_key if metric.kind == "speed" else record.precision
                 fields = (*key, metric.kind, name, scope)
                 change.execute("INSERT OR IGNORE INTO series VALUES (NULL, ?, ?, ?, ?, ?, ?, 0)", fields)
                 (series,) = change.execute(

@@ -101,6 +101,7 @@ class RunRecord(Document):
     curves: dict[str, Curve] = {}
     loss: str = ""  # the curve that is the loss, where its name does not say
     parity: dict[str, list[TensorError]] = {}
+    parity_notes: dict[str, str] = {}  # what a parity check left out
     replay: Trace | None = None  # the first trace
     later_replays: list[Trace] = []
     replay_problem: str = ""  # why a function's trace is missing, or cannot be stored
@@ -113,6 +114,11 @@ class RunRecord(Document):
         """What the run was made with, by name."""
         parameters = {f"parameter {name}": str(value) for name, value in self.parameters.items() if name != "seed"}
         return parameters | ({"data": self.data} if self.data else {}) | self.environment.facts()
+
+    @property
+    def speed_key(self) -> str:
+        """Where its times hold: on this kind of machine, at this precision."""
+        return self.environment.machine + (f"-{self.precision}" if self.precision != "float32" else "")
 
     @property
     def traces(self) -> list[Trace]:

@@ -15,7 +15,9 @@ MAX_COMMAND = 998  # characters; Debian's cron refuses more
 FIRST_DEADLINE = 4 * 3600
 # Cron starts with a bare environment, and a night would run differently without these.
 _CARRIED = (
-    "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS", "NIGHTBOOK_CACHE", "HF_HOME",
+    "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION", "ROCM_PATH",
+    "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS", "NIGHTBOOK_CACHE", "HF_HOME",
 )  # fmt: skip
 _FIELDS = re.compile(r"@(hourly|daily|midnight|weekly|monthly)|([\w*,/-]+ +){4}[\w*,/-]+")
 

@@ -162,7 +162,9 @@ def _calibrated(record: RunRecord, path: Path) -> list[Trace]:
 def _add_runs(
     change: Change, path: Path, kind: Kind, records: Sequence[RunRecord], provenance: dict[str, Any], add: bool
 ) -> None:
-    before = files.read(path, RunsBaseline) if add and path.exists() else None
+    before = (
+        getattr(baseline.load(change.folder, records[0].model_copy(update={"kinds": [kind]})), kind) if add else None
+    )
     if before and before.published:
         raise UsageError(f"{path} holds published figures, which runs cannot join. Replace it: leave out --add.")
     windows = dict(before.windows) if before else {}
@@ -182,6 +184,7 @@ def _add_runs(
     stored = RunsBaseline(windows=windows, runs=runs, better=before.better if before else {}, **provenance)
     asked = gates.required(last, kind, before) if before else _gates_of(records, kind)
     stored.gates = {name: gate for name, gate in asked.items() if stored.values(name)}
+    stored.precision = last.precision
     stored.loss = (before.loss_name if before else last.loss_name if kind == "quality" else "") or ""
     change.documents[path] = stored
     change.notes += [f"Warning for {last.recipe}: {line}" for line in sight.warnings(last, kind, stored)]
