@@ -142,17 +142,15 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default, all")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
+    print("| loop | over a plain step | ms a plain step | device |\n|---|---|---|---|")
     for name in options.parts or parts:
         with tempfile.TemporaryDirectory() as folder:
             n = notebook_up_to_its_loop("ptb_lm" if "logging" in name else name, options.device, folder)
             ours, theirs = parts[name](n)
             times = n.run.time(ours=ours, theirs=theirs, repeats=ROUNDS * (10 if "logging" in name else 1), warmup=1)
         ratio = statistics.median(a / b for a, b in zip(times["ours"], times["theirs"], strict=True))
-        print(
-            f"{name}: {ratio:.3f}x a plain step "
-            f"of {statistics.median(times['theirs']) / STEPS:.2f} ms on {n.run.device}",
-            flush=True,
-        )
+        plain_ms = statistics.median(times["theirs"]) / STEPS
+        print(f"| {name} | {ratio:.3f} | {plain_ms:.2f} | {n.run.device} |", flush=True)
 
 
 if __name__ == "__main__":

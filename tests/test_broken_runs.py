@@ -139,3 +139,10 @@ def test_a_chatty_notebook_in_an_odd_place_under_crons_environment(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
     assert project.record("toy").environment.executable == sys.executable
     assert os.path.getsize(project.latest / "toy" / "notebook.ipynb") < 50_000
+
+
+def test_a_hurried_loop_keeps_every_point_when_its_cell_raises(project):
+    loop = "for step in range(3000):\n    run.log(step, loss=1 / (1 + step))\n    time.sleep(0.0005)\n1 / 0"
+    project.recipe("toy", loop)
+    project("run", code=3)
+    assert project.record("toy").curves["loss"].steps == [*range(3000)]

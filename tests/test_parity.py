@@ -1,13 +1,24 @@
 import copy
+import math
+import re
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 from patches import with_gradient
+from support import record
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from torchvision.ops import StochasticDepth
 
+from nightbook.checks import parity
 from nightbook.checks.parity import differs
-from nightbook.probes.parity import compare
+from nightbook.errors import UsageError
+from nightbook.probes.parity import Findings, compare, examine
 from nightbook.recipes import half
+from nightbook.store.record import TensorError
 
 DEVICES = [
     "cpu",
@@ -80,3 +91,156 @@ def test_a_missing_gradient_fails():
     fast = copy.deepcopy(model)
     fast[0].weight.requires_grad_(False)
     assert "gradient of 0.weight (missing)" in wrong(model, inputs, fast=fast, loss=loss)
+
+
+class Attention(nn.Module):
+    """Causal, in one of the ways in which people write it. It takes a keyword, and gives an object."""
+
+    def __init__(self, way, dropout=0.0):
+        super().__init__()
+        self.way, self.dropout, self.sharper = way, dropout, 1.0
+        self.qkv, self.out = nn.Linear(32, 96), nn.Linear(32, 32)
+
+    def forward(self, x, *, gain=None):
+        q, k, v = self.qkv(x if gain is None else x * gain).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        q = q if q.dtype == torch.float64 else q * self.sharper
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+        if self.way == "fused":
+            mixed = scaled_dot_product_attention(q, k, v, is_causal=True, dropout_p=self.dropout)
+        elif self.way == "filled":
+            mixed = (q @ k.mT / 4).masked_fill(future, -torch.inf).softmax(-1) @ v
+        else:
+            mixed = (q @ k.mT / 4 + future.to(q.dtype) * torch.finfo(q.dtype).min).softmax(-1) @ v
+        return SimpleNamespace(hidden=self.out(mixed.transpose(1, 2).flatten(2)), extras={"keys": [k]})
+
+
+def attention_parity(model, device, dtype, **options):
+    torch.manual_seed(1)
+    x, gain = (torch.randn(4, 16, 32).to(device, dtype) for _ in range(2))
+    return examine(model.to(device, dtype), x, gain=gain, loss=lambda output: loss(output.hidden), **options)
+
+
+def verdict_of(found):
+    run = record().model_copy(
+        update={"parity": {"step": found.tensors}, "parity_notes": {"step": " ".join(found.notes)}}
+    )
+    return parity.check(run)[0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("way", ["fused", "math", "filled", "added"])
+def test_a_causal_mask_is_no_alarm_and_blinds_nothing(way, dtype, device):
+    with sdpa_kernel(SDPBackend.MATH) if way == "math" else nullcontext():
+        found = attention_parity(Attention(way.replace("math", "fused"), dropout=0.3), device, dtype)
+    check = verdict_of(found)
+    assert (check.outcome, "It would have seen a fault of" in check.message) == ("pass", True)
+    assert ("dropout was off" in check.message) == (way in ("fused", "math"))
+    assert max(tensor.tolerance for tensor in found.tensors) < 0.1
+    assert "output of model .extras['keys'][0]" in [tensor.name for tensor in found.tensors]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_five_percent_in_attention_shows_in_bfloat16(device):
+    model = Attention("fused")
+    model.sharper = 1.05
+    message = verdict_of(attention_parity(model, device, torch.bfloat16)).message
+    assert re.match(r"step: input of attention in model \['query'\] is [45]\.\d% off", message)
+
+
+def test_a_misspelt_option_is_no_input():
+    with pytest.raises(UsageError, match="Did you mean precision"):
+        compare(*network(), precison="float16")
+
+
+@pytest.mark.parametrize("tolerance", [math.nan, math.inf])
+def test_a_tolerance_that_is_not_finite_gives_no_verdict(tolerance):
+    assert verdict_of(Findings([TensorError(name="x", error=0.5, tolerance=tolerance)])).outcome == "skipped"
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.weights = nn.Parameter(torch.randn(16, 4) / 50), nn.Parameter(torch.randn(4, 16, 16))
+
+    def forward(self, x):
+        score, expert = (x @ self.router + 1).softmax(-1).topk(1)
+        order = expert[:, 0].argsort(stable=True)
+        ends = expert[:, 0].bincount(minlength=4).cumsum(0).int()
+        return (nn.functional.grouped_mm(x[order], self.weights, offs=ends) * score[order])[order.argsort()]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_reference_routes_to_the_same_experts(dtype):
+    torch.manual_seed(0)
+    found = examine(Experts().to(dtype), torch.randn(256, 16).to(dtype))
+    assert (verdict_of(found).outcome, found.tensors[0].tolerance < 0.05) == ("pass", True)
+
+
+class Rotation(nn.Module):
+    def __init__(self, protected):
+        super().__init__()
+        self.protected = protected
+
+    def forward(self, places):
+        with torch.autocast("cpu", torch.bfloat16, enabled=not self.protected):
+            return (places[:, None] @ torch.tensor([[1.0, 0.3, 0.1]])).cos()
+
+
+@pytest.mark.parametrize("protected", [True, False])
+def test_a_layer_that_bfloat16_makes_useless_fails_though_it_is_round_off(protected):
+    with torch.autocast("cpu", torch.bfloat16):
+        assert bool(wrong(nn.Sequential(Rotation(protected)), torch.arange(512.0))) != protected
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stochastic_depth_and_a_long_sum_in_a_norm_are_round_off(dtype):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), StochasticDepth(0.13, "row"))
+    assert wrong(model.to(dtype), torch.randn(8, 100, 16).to(dtype), loss=lambda y: loss(y + 1)) == []
+
+
+class OwnMasks(torch.autograd.Function):
+    """Dropout as generated code has it: with numbers of its own. A `forgetful` one draws anew going back."""
+
+    @staticmethod
+    def forward(ctx, x, forgetful):
+        masks = (torch.rand(2, *x.shape).flip(0) < 0.5) * 2.0
+        ctx.mask = masks[int(forgetful)]
+        return x * masks[0]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.mask, None
+
+
+@pytest.mark.parametrize("forgetful", [False, True])
+def test_an_opaque_path_with_its_own_dropout_is_held_to_the_slope_of_its_loss(forgetful):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Dropout(), nn.Linear(32, 4))
+    fast = copy.deepcopy(model)
+    fast[2].forward = lambda x: OwnMasks.apply(x, forgetful) if fast[2].training else x
+    check = verdict_of(examine(model, torch.randn(8, 16), fast=fast, loss=loss, by_layer=False))
+    assert (check.outcome, "slope" in check.message and forgetful) == ("fail" if forgetful else "pass", forgetful)
+    assert "compared with dropout off" in check.message
+    assert all(module.training for module in (*model.modules(), *fast.modules()))
+
+
+@pytest.mark.parametrize("budget", [1.0, 0.0])
+def test_a_compiled_backward_pass_that_draws_new_masks(budget):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 4))
+    fast, inputs = torch.compile(model, backend="aot_eager"), torch.randn(8, 16)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        found = wrong(model, inputs, fast=fast, loss=loss)
+        gradients = []
+        for network in (fast, model):  # whether this release of torch has the fault
+            torch.manual_seed(0)
+            gradients.append(torch.autograd.grad(loss(network(inputs)), model[0].weight)[0])
+    assert bool(found) == (not torch.allclose(*gradients, atol=1e-6))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_model_that_cannot_be_deep_copied():
+    assert wrong(nn.Sequential(nn.utils.weight_norm(nn.Linear(8, 8))), torch.randn(4, 8), loss=loss) == []

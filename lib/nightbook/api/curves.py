@@ -15,18 +15,19 @@ class CurveLog:
 
     def __init__(self, curves: dict[str, Curve], journal: Journal | None = None) -> None:
         self._curves, self._journal = curves, journal
-        self._new: list[tuple[Step, str, Any]] = []
+        self.waiting: list[tuple[Step, str, Any]] = []  # for `collect`
         self._copying: deque[Any] = deque()
         self._shifts: dict[str, Step] = {}
         self._owned: list[tuple[Hashable, list[tuple[Step, str, float]]]] = []  # the points as they were given
         self.nonfinite: set[str] = set()  # the curves that have such a value
 
-    def add(self, step: Step, values: dict[str, Any]) -> None:
+    def add(self, step: Step, values: dict[str, Any], later: bool = False) -> None:
+        """With `later`, the points wait for `collect`."""
         for name, value in values.items():
             if getattr(value, "is_cuda", False) and value.numel() == 1:
-                self._new.append((step, name, value.detach().clone()))
-            elif self._new or self._copying:  # it keeps its place in the queue
-                self._new.append((step, name, as_number(name, value)))
+                self.waiting.append((step, name, value.detach().clone()))
+            elif later or self.waiting or self._copying:  # it keeps its place in the queue
+                self.waiting.append((step, name, as_number(name, value)))
             else:
                 self._append(step, name, as_number(name, value))
 
@@ -53,7 +54,7 @@ class CurveLog:
 
     def collect(self, *, wait: bool) -> None:
         """Move the values that have reached the host into the curves; with `wait`, all of them."""
-        points, self._new = self._new, []
+        points, self.waiting = self.waiting, []
         if self._copying or not all(isinstance(value, float) for _, _, value in points):
             from nightbook.probes.devices import Download
 
@@ -62,8 +63,8 @@ class CurveLog:
             while self._copying and (wait or self._copying[0][1].ready()):
                 sent, download = self._copying.popleft()
                 points += [(step, name, value) for (step, name, _), value in zip(sent, download.values(), strict=True)]
-        for step, name, value in points:
-            self._append(step, name, value)
+        for left, (step, name, value) in enumerate(points, 1 - len(points)):
+            self._append(step, name, value, flush=not left)
 
     def _rebuild(self, owned: list[tuple[Hashable, list[tuple[Step, str, float]]]]) -> None:
         for name in {name for _, points in self._owned for _, name, _ in points}:
@@ -74,7 +75,7 @@ class CurveLog:
             for point in points:
                 self._append(*point)
 
-    def _append(self, step: Step, name: str, value: float) -> None:
+    def _append(self, step: Step, name: str, value: float, flush: bool = True) -> None:
         curve = self._curves.get(name) or self._curves.setdefault(name, Curve())
         if self._owned:
             self._owned[-1][1].append((step, name, value))
@@ -86,7 +87,7 @@ class CurveLog:
         curve.steps.append(step)
         curve.values.append(value)
         if self._journal:
-            self._journal.add(name, step, value)
+            self._journal.add(name, step, value, flush=flush)
         if not math.isfinite(value):
             self.nonfinite.add(name)
 

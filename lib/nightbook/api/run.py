@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from importlib import import_module
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
 
 from nightbook.api import hosts, timing
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from nightbook.probes.tracer import Tracer
 
 _TICK = 1.0  # seconds between looks at the logged values
+# In a loop that logs more points than this between two looks, even writing each would show in its time. There they
+# wait for a moment, and are written together.
+_MANY, _BACKLOG = 200, 0.05
 
 
 class Run:
@@ -66,7 +70,9 @@ class Run:
         self._load = LoadMeter()
         self._began = time.monotonic()
         self._logged: list[float] = []  # when the first and the latest value were logged
-        self._next_tick = 0.0
+        self._next_tick = self._hurry_until = 0.0
+        self._hurried, self._points = False, 0
+        self._tensor: type[Any] | None = None
         self._own_timing = False
         self._describe()
         self._save()
@@ -97,19 +103,27 @@ class Run:
 
         `step` counts batches or epochs, and may be a fraction.
         """
+        now = monotonic()
+        if now < self._hurry_until and type(step) is int:
+            for name, value in values.items():  # written out here, since even a call would show
+                if type(value) is self._tensor and value.is_cpu and not value.ndim:
+                    self._curves.waiting.append((step, name, float(value.item())))
+                else:
+                    self._curves.add(step, {name: value}, later=True)
+            return
         if self._tracer:
             self._tracer.logged(values)
             return
-        if type(step) is not int:
-            step = as_step(step)
         if self._host.begins_logging:
-            self._host.first_point(step)
+            self._host.first_point(as_step(step))
             self._next_tick = 0.0
-        self._curves.add(step, values)
-        now = time.monotonic()
+        self._curves.add(as_step(step), values)
         self._logged[1:] = [now]
         if now >= self._next_tick:
             self._tick()
+        if self._hurried:
+            self._curves.collect(wait=False)
+            self._hurry_until = now + _BACKLOG
 
     def curves(self) -> dict[str, Curve]:
         """All that has been logged so far. It waits for the GPU."""
@@ -206,7 +220,7 @@ class Run:
         from nightbook.probes import replay
 
         def traced(tracer: "Tracer") -> None:
-            self._tracer = tracer
+            self._tracer, self._hurry_until = tracer, 0.0
             try:
                 with self._host.seed_zero():
                     function(*args, **kwargs)
@@ -348,13 +362,16 @@ class Run:
         self._end_if_replayed(just_replayed=False)
         self._host.training()
         self._next_tick = time.monotonic() + _TICK
+        before, self._points = self._points, sum(len(curve.steps) for curve in self.record.curves.values())
+        self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+        self._hurried = self._host.may_hurry and self._points - before > _MANY
 
     def _stop(self) -> None:
         self._conclude("stopped")
         raise RunFailed(f"{self.record.loss_name} is not finite, so the run was stopped.")
 
     def _conclude(self, status: Literal["finished", "stopped"]) -> None:
-        self.record.status, self._next_tick = status, 0.0
+        self.record.status, self._next_tick, self._hurried, self._hurry_until = status, 0.0, False, 0.0
         self._host.settle()
         self._describe()
         self._save()

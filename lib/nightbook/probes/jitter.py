@@ -62,6 +62,8 @@ class Jitter:
             return self._rounded(name, args, self._inner(operator, args, kwargs))
         if not _INEXACT.search(name) or is_mutating(operator):
             return self._inner(operator, args, kwargs)
+        if name.endswith("sum") and args[0].is_floating_point() and bool((args[0] == args[0].round()).all()):
+            return self._inner(operator, args, kwargs)  # counts, such as each expert's tokens, add up exactly
         move = partial(self.moved, size=max(self._size, self._per_term * _terms(name, args[0])))
         result = map_tensors(move, self._inner(operator, map_tensors(move, args) if self._inputs else args, kwargs))
         return self._added_in_turn(name, args, result) if self._narrow else result

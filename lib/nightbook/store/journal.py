@@ -1,4 +1,4 @@
-"""The points that a running job has logged, each written at once, so that a crash loses none."""
+"""The points that a running job has logged, each written as it comes, so that they outlast a crash."""
 
 import json
 from contextlib import suppress
@@ -12,12 +12,14 @@ JOURNAL_FILE = ".curves"
 class Journal:
     def __init__(self, folder: Path) -> None:
         (folder / JOURNAL_FILE).unlink(missing_ok=True)  # an earlier journal must not write into this one
-        self._file = (folder / JOURNAL_FILE).open("wb", buffering=0)
+        self._file = (folder / JOURNAL_FILE).open("wb")
         self._quoted: dict[str, str] = {}
 
-    def add(self, name: str, step: Step, value: float) -> None:
+    def add(self, name: str, step: Step, value: float, flush: bool = True) -> None:
         quoted = self._quoted.get(name) or self._quoted.setdefault(name, json.dumps(name))
         self._file.write(f"{step} {value!r} {quoted}\n".encode())
+        if flush:
+            self._file.flush()
 
 
 def recover(folder: Path) -> dict[str, Curve]:

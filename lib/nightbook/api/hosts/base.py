@@ -17,6 +17,7 @@ from nightbook.store.summary import RecipeVerdict
 class Host:
     """By itself it shows nothing, and gives no verdict."""
 
+    may_hurry = True  # points may wait for a moment before the host hears of them
     keeps_traces = False  # a person may accept this run later, so a changed trace needs its noise measured
 
     def __init__(self, job: Job, namespace: dict[str, Any]) -> None:

@@ -37,6 +37,7 @@ def running_cell() -> str | None:
 class Lab(Alone):
     """Each report belongs to its cell. A cell that runs again withdraws its reports, and outdates what followed."""
 
+    may_hurry = False
     _following: ClassVar["Lab | None"] = None
 
     def attach(self, record: RunRecord) -> tuple[Reports, CurveLog]:

@@ -2,6 +2,8 @@
 
 from functools import cached_property
 
+from IPython import get_ipython
+
 from nightbook.api.curves import CurveLog
 from nightbook.api.hosts.ahead import Replays
 from nightbook.api.hosts.base import Host
@@ -25,6 +27,8 @@ class UnderRunner(Host):
         super().attach(record)
         self.keeps_traces = not (self.job.replay_only or self.job.ignore_baselines)
         self.curves = CurveLog(record.curves, Journal(self.job.folder))
+        if shell := get_ipython():  # what is still on its way must outlast a cell that raises
+            shell.events.register("post_run_cell", lambda result: self.curves.collect(wait=True))
         return self.reports, self.curves
 
     def progress(self, line: str) -> None:
