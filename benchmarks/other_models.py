@@ -22,8 +22,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from zoo import MODELS, Task
 
+from nightbook.checks.pairing import pairs
 from nightbook.checks.parity import differs
-from nightbook.checks.traces import pairs
 from nightbook.probes import precision, private
 from nightbook.probes.parity import compare
 from nightbook.probes.replay import capture

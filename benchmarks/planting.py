@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from nightbook.checks.parity import differs
-from nightbook.checks.traces import pairs
+from nightbook.checks.traces import first_difference
 from nightbook.checks.verdict import judge
 from nightbook.execute import local
 from nightbook.store import baseline
@@ -63,8 +63,8 @@ def run(
 def outcome_of(record: RunRecord) -> Outcome:
     stored = baseline.load(SUITE.baselines(record.recipe, record.profile), record)
     places = []
-    if record.replay and stored.replay:
-        places += [f"{p.phase} {p.name}" for p in pairs(stored.replay.trace, record.replay) if p.differs]
+    if record.replay and stored.replay and (first := first_difference(stored.replay.trace, record.replay)):
+        places.append(f"{first.phase} {first.name}")
     places += [f"{name}: {tensor.name}" for name, found in record.parity.items() for tensor in found if differs(tensor)]
     return Outcome(record, judge(record, stored), next(iter(places), ""))
 

@@ -80,8 +80,11 @@ def test_with_no_measure_of_noise_a_stated_tolerance_holds(values):
 
 def test_a_change_under_min_change_is_no_alarm():
     run = record(error=1.2)
-    run.metrics["error"].min_change = 0.25
-    assert judge(run, STORED).verdict == "passed"
+    recorded = [record(seed, error=value) for seed, value in enumerate(VALUES)]
+    for one in (run, *recorded):
+        one.metrics["error"].min_change = 0.25
+    assert judge(run, baseline_of(recorded)).verdict == "passed"
+    assert judge(run, STORED).verdict == "failed"  # it takes a new baseline to raise it
 
 
 def test_the_window_where_a_curve_leaves_the_band_is_named():

@@ -125,7 +125,7 @@ def chaotic():
     ("options", "cause"),
     [
         ({"batch": lambda: torch.from_numpy(np.random.default_rng().normal(size=(8, 4)))}, "Two runs of it differ"),
-        ({"batch": lambda: torch.poisson(torch.ones(8, 4))}, "cannot serve the random operator aten.poisson"),
+        ({"batch": lambda: nn.RReLU()(torch.ones(8, 4))}, "cannot serve the random operator aten.rrelu"),
         ({"steps": 0}, "no optimizer step"),
         ({"batch": chaotic}, "Round-off grows so fast"),
         ({"lr": 1e200}, "not finite"),

@@ -6,14 +6,15 @@ from nightbook.errors import NightbookError, RunFailed
 
 if TYPE_CHECKING:
     from nightbook.api.run import Run
-    from nightbook.api.script import run_script
+    from nightbook.api.script import replay_script, run_script
     from nightbook.api.start import start
     from nightbook.logs import read_log
 
-__all__ = ["NightbookError", "Run", "RunFailed", "read_log", "run_script", "start"]
+__all__ = ["NightbookError", "Run", "RunFailed", "read_log", "replay_script", "run_script", "start"]
 
 _HOMES = {
     "read_log": "nightbook.logs",
+    "replay_script": "nightbook.api.script",
     "run_script": "nightbook.api.script",
     "Run": "nightbook.api.run",
     "start": "nightbook.api.start",

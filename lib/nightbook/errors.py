@@ -20,6 +20,10 @@ class DataError(NightbookError):
     """A data set or weights file cannot be used."""
 
 
+class Unreplayable(NightbookError):
+    """A training cannot give the same trace on every run and machine."""
+
+
 class RunFailed(NightbookError):
     """A notebook judged itself, and a check failed."""
 

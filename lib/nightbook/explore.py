@@ -14,8 +14,9 @@ import pandas as pd
 from IPython.display import display
 
 from nightbook.checks import comparison
-from nightbook.checks.replay import describe
-from nightbook.checks.traces import first_change, matched, pairs
+from nightbook.checks.hints import describe
+from nightbook.checks.pairing import pairs
+from nightbook.checks.traces import first_change, matched
 from nightbook.checks.verdict import judge
 from nightbook.errors import UsageError
 from nightbook.report import jupyter, text
@@ -101,7 +102,7 @@ def replay(run: Any) -> pd.DataFrame:
     rows = [
         (p.step, p.phase, p.name, p.stored and p.stored[0], p.found and p.found[0], p.ratio, p.differs, found.name)
         for old, found in matched(stored.traces if stored else [], record.traces)
-        if old and found
+        if old and found and old.method == found.method
         for p in pairs(old, found)
     ]
     frame = pd.DataFrame(rows, columns=["step", "phase", "tensor", "stored_norm", "norm", "ratio", "differs", "trace"])

@@ -2,8 +2,11 @@
 
 import codecs
 import os
+import re
 import select
+import shlex
 import subprocess
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -17,12 +20,20 @@ _LOOK = 0.5  # seconds between calls of `follow`
 _MAX_SHOWN = 2**20  # bytes of output that the notebook keeps
 
 
+def filled(command: str, seed: int, device: str, folder: Path) -> tuple[str, dict[str, str]]:
+    """`command` with its seed, its device and a fresh folder in `folder`; and the variables that hold the same."""
+    given = {"seed": str(seed), "device": device, "out": tempfile.mkdtemp(prefix="out-", dir=folder)}
+    text = re.sub(r"(?<!\$)\{(seed|device|out)\}", lambda found: shlex.quote(given[found[1]]), command)
+    return text, {f"NIGHTBOOK_{name.upper()}": value for name, value in given.items()}
+
+
 def execute(
-    command: str, folder: Path, variables: Mapping[str, str], follow: Callable[[bytes], bool]
+    command: str, folder: Path, variables: Mapping[str, str], follow: Callable[[bytes], bool], *, show: bool = True
 ) -> tuple[int | None, float]:
     """Run `command` in bash, and give its exit status and seconds. It leaves no process, however it ends.
 
-    Its output is printed as it comes, and given to `follow`, which returns False to stop it: the status is then None.
+    Its output is printed if it is to `show`, and given to `follow`, which returns False to stop it: the status is
+    then None.
     """
     mark, start = mark_of(uuid.uuid4()), time.monotonic()
     seen: set[psutil.Process] = set()
@@ -40,7 +51,7 @@ def execute(
             while True:
                 data, status = _gather(pipe, child)
                 seconds = time.monotonic() - start
-                if shown < _MAX_SHOWN:
+                if show and shown < _MAX_SHOWN:
                     shown += len(data)
                     print(
                         decode(data), end="" if shown < _MAX_SHOWN else "\n[The rest is in output.log.]\n", flush=True

@@ -21,7 +21,7 @@ class Reports:
         self._record = record
         self._reports: dict[tuple[Field, str], dict[Hashable, Any]] = {}
         self._places: dict[tuple[Hashable, str], Hashable] = {}
-        self._replays: list[tuple[Hashable, Trace | None, str]] = []
+        self._replays: list[tuple[Hashable, list[Trace], str]] = []
 
     def metric(self, owner: Hashable, name: str, metric: Metric, place: Hashable = None) -> None:
         """`place` stands for the line of code. One that is repeated may begin outside its limits, as in training."""
@@ -40,17 +40,17 @@ class Reports:
         by_owner[owner] = _MERGE[field](by_owner[owner], report) if owner in by_owner else report
         self._fill(field, name)
 
-    def replay(self, owner: Hashable, trace: Trace | None, problem: str) -> None:
-        self._replays.append((owner, trace, problem))
+    def replay(self, owner: Hashable, traces: list[Trace], problem: str) -> None:
+        self._replays.append((owner, traces, problem))
         self._fill_replays()
 
     @property
     def replays(self) -> int:
         return len(self._replays)
 
-    def name_for(self, function: Callable[..., object]) -> str:
-        """A name for its trace that no other has."""
-        name = getattr(getattr(function, "func", function), "__name__", "").strip("<>") or "replay"
+    def name_for(self, wanted: str) -> str:
+        """A name for a trace that no other has."""
+        name = wanted.strip("<>") or "replay"
         taken = {trace.name for trace in self._record.traces}
         return next(n for n in (name, *(f"{name}#{i + 2}" for i in range(len(taken)))) if n not in taken)
 
@@ -63,7 +63,7 @@ class Reports:
             if found.verdict != "healthy":
                 self.add("earlier", "expectations", f"earlier {name}", Expectation(holds=False, message=found.message))
         for trace in earlier.traces:
-            self.replay("earlier", trace, earlier.replay_problem)
+            self.replay("earlier", [trace], earlier.replay_problem)
 
     def withdraw(self, owner: Hashable) -> None:
         for (field, name), by_owner in self._reports.items():
@@ -80,7 +80,7 @@ class Reports:
             getattr(self._record, field).pop(name, None)
 
     def _fill_replays(self) -> None:
-        traces = [trace for _, trace, _ in self._replays if trace]
+        traces = [trace for _, found, _ in self._replays for trace in found]
         self._record.replay, self._record.later_replays = next(iter(traces), None), traces[1:]
         self._record.replay_problem = next((problem for _, _, problem in self._replays if problem), "")
 

@@ -24,8 +24,11 @@ from nightbook.store.record import RECORD_FILE, Better, Curve, Expectation, Metr
 from nightbook.store.roles import Resource
 from nightbook.store.secrets import Redactor
 from nightbook.store.summary import RecipeVerdict
+from nightbook.store.trace import Trace
 
 if TYPE_CHECKING:
+    from nightbook.api.probing import Probe
+    from nightbook.probes.first_tracer import FirstTracer
     from nightbook.probes.tracer import Tracer
 
 _TICK = 1.0  # seconds between looks at the logged values
@@ -38,7 +41,7 @@ class Run:
     """One run of a recipe, which records what it is told. `nightbook.start` makes it, and `finish` ends it.
 
     Its host shows and judges it, and its backend drives the device. Without a `host`, one is made for the notebook's
-    `namespace`, and `supervised` says whether the runner began it. `imported` names packages whose versions are kept.
+    `namespace`, and `supervised` says whether the runner began it. `imported` is not used any more.
     """
 
     def __init__(
@@ -60,13 +63,12 @@ class Run:
         self.suite = job.suite
         self.verdict: RecipeVerdict | None = None  # set by `finish`, where the notebook runs by itself
         self._job = job
-        self._imported = list(imported)
         self._host = host or hosts.around(job, namespace, supervised)
         self._backend = backend or Backend(record, job.device)
         self._reports, self._curves = self._host.attach(record)
         self._hide = Redactor(os.environ, record.parameters)
         record.parameters = self._hide(record.parameters)
-        self._tracer: Tracer | None = None
+        self._tracer: Callable[[dict[str, Any]], None] | None = None  # during a replay, it takes what is logged
         self._load = LoadMeter()
         self._began = time.monotonic()
         self._logged: list[float] = []  # when the first and the latest value were logged
@@ -112,7 +114,7 @@ class Run:
                     self._curves.add(step, {name: value}, later=True)
             return
         if self._tracer:
-            self._tracer.logged(values)
+            self._tracer(values)
             return
         if self._host.begins_logging:
             self._host.first_point(as_step(step))
@@ -219,8 +221,8 @@ class Run:
             return
         from nightbook.probes import replay
 
-        def traced(tracer: "Tracer") -> None:
-            self._tracer, self._hurry_until = tracer, 0.0
+        def traced(tracer: "Tracer | FirstTracer | None") -> None:
+            self._tracer, self._hurry_until = tracer.logged if tracer else lambda values: None, 0.0
             try:
                 with self._host.seed_zero():
                     function(*args, **kwargs)
@@ -228,20 +230,22 @@ class Run:
                 self._tracer = None
 
         self._backend.verify()
-        self._host.progress("replay")
-        stored = self._host.baseline().replay
         trace, problem = replay.capture(
-            traced,
-            stored.traces if stored else (),
-            calibrate=self._job.calibrate,
-            calibrate_if_changed=self._host.keeps_traces,
+            traced, self._begin_replay(), calibrate=self._job.calibrate, calibrate_if_changed=self._host.keeps_traces
         )
         if trace:
-            trace.name = self._reports.name_for(function)
-        self._reports.replay(self._host.owner, trace, self._hide(problem))
-        self._save()
-        self._reported(real_work=False)
-        self._end_if_replayed(just_replayed=True)
+            trace.name = self._reports.name_for(getattr(getattr(function, "func", function), "__name__", ""))
+        self._replayed([trace] if trace else [], problem)
+
+    def adopt_replay(self, probe: "Probe") -> None:
+        """Replay another program, and take its traces."""
+        stored = self._begin_replay()
+        traces, problem = probe.capture(stored, always=self._job.calibrate, if_changed=self._host.keeps_traces)
+        for trace in traces:
+            trace.name = self._reports.name_for(trace.name)
+        self.record.replay_absent = probe.absent
+        self.record.environment.of_command |= probe.packages
+        self._replayed(traces, problem)
 
     def parity(self, name: str, model: Any, /, *inputs: Any, **options: Any) -> None:
         """Compare a fast path with `model` in float64. For the options, see `nightbook.probes.parity.examine`."""
@@ -331,6 +335,17 @@ class Run:
         elif real_work:
             self._end_if_replayed(just_replayed=False)
 
+    def _begin_replay(self) -> list[Trace]:
+        self._host.progress("replay")
+        stored = self._host.baseline().replay
+        return stored.traces if stored else []
+
+    def _replayed(self, traces: list[Trace], problem: str) -> None:
+        self._reports.replay(self._host.owner, traces, self._hide(problem))
+        self._save()
+        self._reported(real_work=False)
+        self._end_if_replayed(just_replayed=True)
+
     def _end_if_replayed(self, *, just_replayed: bool) -> None:
         if self._host.replay_is_all(just_replayed=just_replayed):
             self.record.trained = False
@@ -383,7 +398,8 @@ class Run:
 
     def _describe(self) -> None:
         record = self.record
-        record.environment = environment.describe(record.device, self._imported, self.suite, self._backend.gpu_name)
+        found = environment.describe(record.device, self.suite, self._backend.gpu_name)
+        record.environment = found.model_copy(update={"of_command": record.environment.of_command})
         self._backend.note_tf32()
         files_of = {name: getattr(sys.modules.get(name), "__file__", None) for name in self._job.watch}
         record.origins = {name: file for name, file in files_of.items() if file}

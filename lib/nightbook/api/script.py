@@ -1,20 +1,31 @@
 """An unchanged script as a recipe: its output is read as a log, and becomes the run's curves and metrics."""
 
 import math
-import re
-import shlex
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from nightbook.api.command import execute
+from nightbook.api.command import execute, filled
+from nightbook.api.probing import Probe
 from nightbook.api.run import Run
 from nightbook.errors import NightbookError, UsageError
 from nightbook.logs.reading import Reader
 from nightbook.store.record import Better
+from nightbook.store.trace import MAX_STEPS
 
 OUTPUT_FILE = "output.log"
 MIN_GATED_SECONDS = 1.0
+
+
+def replay_script(run: Run, command: str, *, steps: int = 4) -> None:
+    """Trace the first `steps` optimizer steps of the shell `command` in float64. Call it before `run_script`.
+
+    The command is filled in as there, with seed 0. It is then stopped, and has replaced no file of weights.
+    """
+    _require(command)
+    if not 1 <= steps <= MAX_STEPS:
+        raise UsageError(f"A replay takes 1 to {MAX_STEPS} steps, and not {steps}. Three or four are enough.")
+    if "replay" in run.record.kinds:
+        run.adopt_replay(Probe(command, run.suite, run.folder, run.device, steps))
 
 
 def run_script(
@@ -26,16 +37,13 @@ def run_script(
     NIGHTBOOK_SEED, NIGHTBOOK_DEVICE and NIGHTBOOK_OUT. For `loss` and `pattern`, see `read_log`. The metrics in
     `higher` and `lower` gate, in that direction.
     """
-    if not command.strip():
-        raise UsageError("The command is empty. Set it in the parameters cell, or with -p command TEXT.")
+    _require(command)
     better: dict[str, Better] = {**dict.fromkeys(higher, "higher"), **dict.fromkeys(lower, "lower")}
     reader = Reader(loss or None, pattern or None, better)
-    given = {"seed": str(run.seed), "device": run.device, "out": tempfile.mkdtemp(prefix="out-", dir=run.folder)}
-    filled = re.sub(r"(?<!\$)\{(seed|device|out)\}", lambda found: shlex.quote(given[found[1]]), command)
-    variables = {f"NIGHTBOOK_{name.upper()}": value for name, value in given.items()}
+    line, variables = filled(command, run.seed, run.device, run.folder)
     output = run.folder / OUTPUT_FILE
     output.write_bytes(b"")
-    status, seconds = execute(filled, run.suite, variables, lambda data: _follow(run, reader, output, data))
+    status, seconds = execute(line, run.suite, variables, lambda data: _follow(run, reader, output, data))
     try:
         log = reader.result(OUTPUT_FILE)
     except NightbookError:
@@ -49,6 +57,11 @@ def run_script(
     if status:
         raise NightbookError(f"The command ended with status {status}. {log.record.error or f'See {OUTPUT_FILE}.'}")
     run.speed(command_seconds=seconds, gate=seconds >= MIN_GATED_SECONDS)
+
+
+def _require(command: str) -> None:
+    if not command.strip():
+        raise UsageError("The command is empty. Set it in the parameters cell, or with -p command TEXT.")
 
 
 def _follow(run: Run, reader: Reader, output: Path, data: bytes) -> bool:

@@ -1,7 +1,6 @@
 """`nightbook.start`: from a notebook's globals to a `Run`."""
 
 import os
-import re
 import sys
 from datetime import UTC, datetime
 from typing import Any
@@ -61,9 +60,8 @@ def start(name: str, *, precision: str | None = None, chance_loss: float | None 
     )
     for note in record.notes:
         print(note, file=sys.stderr)
-    imported = re.findall(r"^\s*(?:import|from)\s+(\w+)", suite.source(name), re.MULTILINE)
     host, backend = hosts.around(job, namespace, given is not None), Backend(record, job.device, precision)
-    run = Run(record, job, namespace, imported, host=host, backend=backend)
+    run = Run(record, job, namespace, (), host=host, backend=backend)
     if given:  # a job has one record, and a second `start` must not erase what the first found
         if earlier := _of_jobs.get(str(job.folder)):
             run.take_over(earlier)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from nightbook.checks import changes, quality, speed
-from nightbook.checks.replay import describe
+from nightbook.checks.hints import describe
 from nightbook.checks.stats import student
 from nightbook.checks.traces import first_change
 from nightbook.checks.wording import number, percent
@@ -66,6 +66,8 @@ def _replay(before: Sequence[RunRecord], after: Sequence[RunRecord]) -> str:
     ours, theirs = (next((run.traces for run in side if run.replay), None) for side in (before, after))
     if not (ours and theirs):
         return ""
+    if ours[0].method != theirs[0].method:
+        return "Their traces were taken by different methods, and cannot be compared."
     first = first_change(ours, theirs)
     if first is None:
         counts = f" But A has {len(ours)} traces, and B {len(theirs)}." * (len(ours) != len(theirs))

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from nightbook.checks.comparison import Difference, compare
-from nightbook.checks.replay import describe
-from nightbook.checks.traces import Pair, first_change
+from nightbook.checks.hints import describe
+from nightbook.checks.pairing import Pair
+from nightbook.checks.traces import first_change
 from nightbook.checks.verdict import judge
 from nightbook.store.baseline import Baseline
 from nightbook.store.record import Kind, RunRecord

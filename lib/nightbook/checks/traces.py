@@ -1,57 +1,55 @@
-"""Comparing two replay traces, entry by entry."""
+"""Whether two replay traces differ in a result, and where that difference began."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
-from nightbook.store.trace import Entry, Phase, Section, Trace
-
-# Module outputs come and go in a harmless rewrite; what they feed shows whether it was one.
-_OPTIONAL: tuple[Phase, ...] = ("forward", "evaluation", "logged")
-
-
-@dataclass(frozen=True)
-class Pair:
-    """A stored entry and the run's. One of them is None where only the other side has it."""
-
-    step: int
-    phase: Phase
-    name: str
-    stored: Entry | None
-    found: Entry | None
-    renamed_to: str | None = None
-    optional: bool = False
-
-    @property
-    def ratio(self) -> float:
-        """The difference as a multiple of the tolerance."""
-        if self.stored is None or self.found is None:
-            return 0.0 if self.optional else math.inf
-        return _ratio(self.stored, self.found)
-
-    @property
-    def differs(self) -> bool:
-        return self.ratio > 1
-
-
-def distance(one: Entry, other: Entry) -> float:
-    gaps = abs(one[0] - other[0]), abs(one[1] - other[1])
-    return max(gaps) if math.isfinite(sum(gaps)) else math.inf
-
-
-def pairs(stored: Trace, found: Trace) -> list[Pair]:
-    """All entries of both traces, in the order in which the baseline computed them."""
-    theirs = {(section.step, section.phase): section for section in found.sections}
-    result: list[Pair] = []
-    for section in stored.sections:
-        result += _paired(section, theirs.pop((section.step, section.phase), None))
-    for section in theirs.values():
-        result += _paired(None, section)
-    return sorted(result, key=lambda pair: (pair.step, pair.phase == "logged"))  # what is logged follows from the rest
+from nightbook.checks.pairing import Pair, pairs
+from nightbook.store.trace import Trace
 
 
 def first_difference(stored: Trace, found: Trace) -> Pair | None:
-    return next((pair for pair in pairs(stored, found) if pair.differs), None)
+    """None if every result matches, and for traces of two methods, which cannot be compared."""
+    return origin(pairs(stored, found)) if stored.method == found.method else None
+
+
+def origin(compared: Sequence[Pair]) -> Pair | None:
+    """The first result that differs, or what led to it in the same step."""
+    differing = [pair for pair in compared if pair.differs]
+    result = next((pair for pair in differing if pair.decides), None)
+    if result is None:
+        return None
+    harmless = {(pair.phase, pair.name) for pair in differing if pair.step < result.step}
+    step = [pair for pair in differing if pair.step == result.step and (pair.phase, pair.name) not in harmless]
+    if result.traces[0].method == 1 or step[0].phase == "initialisation":
+        return step[0]
+    training, evaluation = _in_training(step), _in_evaluation(step)
+    if not (training and evaluation):
+        return (evaluation if result.call else training) or result
+    # What is wrong in both shows best in training. But an evaluation may feed it, as a teacher or a rollout does.
+    trained = evaluation.name in result.traces[0].section(result.step, "forward").entries or evaluation.call
+    return training if evaluation.phase == "input" or (trained and training.phase != "input") else evaluation
+
+
+def _in_training(step: Sequence[Pair]) -> Pair | None:
+    own = [pair for pair in step if not pair.call and pair.phase in ("input", "forward", "loss")]
+    if not any(pair.decides for pair in own):
+        return None
+    stored = own[0].traces[0]
+    after = stored.section(own[0].step, "input").after
+    places = {name: place for place, name in enumerate(stored.section(own[0].step, "forward").entries)}
+
+    def time(pair: Pair) -> float:
+        if pair.phase == "loss":
+            return len(places) + pair.decides
+        return after.get(pair.name, 0) - 0.5 if pair.phase == "input" else places.get(pair.name, 0)
+
+    return min(own, key=time)
+
+
+def _in_evaluation(step: Sequence[Pair]) -> Pair | None:
+    result = next((pair for pair in step if pair.call), None)
+    if result is None or result.phase == "input" or result.call > 1:
+        return result
+    return next((pair for pair in step if pair.phase == "evaluation" and not pair.call), result)
 
 
 def matched(stored: Sequence[Trace], found: Sequence[Trace]) -> list[tuple[Trace | None, Trace | None]]:
@@ -81,43 +79,3 @@ def changed(stored: Sequence[Trace], found: Sequence[Trace]) -> tuple[Trace, Tra
 def first_change(stored: Sequence[Trace], found: Sequence[Trace]) -> Pair | None:
     """The first difference in any trace that both sides have."""
     return first_difference(*both) if (both := changed(stored, found)) else None
-
-
-def _ratio(stored: Entry, found: Entry) -> float:
-    gap, tolerance = distance(stored, found), stored[2]
-    if tolerance is None:
-        return math.inf if gap == math.inf else 0.0
-    return gap / tolerance if tolerance else math.inf if gap else 0.0
-
-
-def _paired(stored: Section | None, found: Section | None) -> Iterator[Pair]:
-    either = stored or found
-    assert either is not None
-    step, phase = either.step, either.phase
-    ours, theirs = stored.entries if stored else {}, dict(found.entries) if found else {}
-    optional = phase == "logged" or (phase in _OPTIONAL and bool(ours and theirs))
-    partners = _partners(ours, theirs)
-    for name, entry in ours.items():
-        partner = partners.get(name)
-        other = theirs.pop(partner) if partner else None
-        yield Pair(step, phase, name, entry, other, partner if partner != name else None, optional)
-    for name, entry in theirs.items():
-        yield Pair(step, phase, name, None, entry, optional=optional)
-
-
-def _partners(ours: dict[str, Entry], theirs: dict[str, Entry]) -> dict[str, str]:
-    """For each stored name, the run's name for the same tensor. Where the names changed, the values decide."""
-    if ours.keys() == theirs.keys():
-        return {name: name for name in ours}
-    partners = {name: name for name in ours if name in theirs and _ratio(ours[name], theirs[name]) <= 1}
-    free = {name: entry for name, entry in theirs.items() if name not in partners}
-    for name, entry in ours.items():
-        if name not in partners and (same := next((n for n in free if _ratio(entry, free[n]) <= 1), None)):
-            partners[name] = same
-            del free[same]
-    left = [name for name in ours if name not in partners]
-    partners |= {name: name for name in left if free.pop(name, None)}
-    left = [name for name in left if name not in partners]
-    if len(left) == len(free):  # renamed and changed at once
-        partners |= dict(zip(left, free, strict=True))
-    return partners

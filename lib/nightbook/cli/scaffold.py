@@ -22,9 +22,10 @@ def new(
         str | None, typer.Option(metavar="TEXT", help="Run this shell command. {seed} and {out} are filled in.")
     ] = None,
     suite: options.SuiteFolder = None,
+    miniature: Annotated[str, typer.Option(metavar="TEXT", help="A smaller command, to replay in its place.")] = "",
 ) -> None:
-    """Write a small recipe that needs only NumPy, or one that runs a script."""
+    """Write a small recipe that needs only NumPy, or one that runs and replays a script."""
     from nightbook.workflows import scaffold
 
-    path = scaffold.new(options.find_suite(context, suite), name, command)
+    path = scaffold.new(options.find_suite(context, suite), name, command, miniature)
     print(f"Wrote {path}\nRecord its baseline: nightbook record {name}\nThen run it: nightbook run {name}")

@@ -4,20 +4,14 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
 
+from nightbook.machine import packages
 from nightbook.machine.commits import commits
 from nightbook.machine.device import gpus_of, nvidia_gpus
 from nightbook.machine.facts import Environment
-
-# Recorded whenever they are loaded, even if the notebook does not import them itself.
-_NUMERICAL = (
-    "torch", "torchvision", "timm", "triton", "numpy", "PIL", "sklearn", "jax", "jaxlib", "paddle", "tensorflow",
-    "keras", "transformers", "lightning",
-)  # fmt: skip
 
 
 def cores() -> int:
@@ -25,10 +19,8 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
 
 
-def describe(device: str, imported: Iterable[str], suite: Path, gpu: str = "") -> Environment:
-    """`imported` names the notebook's own imports; `gpu` is the name that the framework gives to `device`."""
-    names = sorted({*_NUMERICAL, *imported} - sys.stdlib_module_names)
-    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
+def describe(device: str, suite: Path, gpu: str = "") -> Environment:
+    """`gpu` is the name that the framework gives to `device`."""
     return Environment(
         machine=machine(device, gpu),
         whole_machine=_whole_machine(device, gpu),
@@ -37,7 +29,7 @@ def describe(device: str, imported: Iterable[str], suite: Path, gpu: str = "") -
         executable=sys.executable,
         system=f"{platform.system()} {platform.machine()}",
         driver=nvidia_gpus()[1] if device.startswith("cuda") else "",
-        packages={name: str(version) for name, version in versions.items() if version},
+        packages=packages.loaded(),
         commits=commits(suite),
     )
 

@@ -24,9 +24,11 @@ class Environment(_Facts):
     system: str = ""
     driver: str = ""
     packages: dict[str, str] = {}
+    of_command: dict[str, str] = {}  # the packages and the Python of a command that was replayed
     commits: dict[str, str] = {}  # of the suite, and of packages installed from a checkout or a git URL
 
     def facts(self) -> dict[str, str]:
         plain = {name: getattr(self, name) for name in ("python", "machine", "host", "driver", "system", "tf32")}
         commits = {f"commit of {name}": commit for name, commit in self.commits.items()}
-        return {name: fact for name, fact in (self.packages | commits | plain).items() if fact}
+        theirs = {f"the command's {name}": version for name, version in self.of_command.items()}
+        return {name: fact for name, fact in (self.packages | theirs | commits | plain).items() if fact}

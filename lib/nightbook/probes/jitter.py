@@ -35,6 +35,15 @@ def pattern(size: int, device: torch.device, offset: int = 0) -> Tensor:
     return table[offset : offset + size]
 
 
+def along_pattern(values: Tensor, offset: int) -> float:
+    """The dot product of a vector with the pattern."""
+    if offset + len(values) <= _TABLE:
+        return float(values @ pattern(len(values), values.device, offset))
+    table, rows = _table(values.device).roll(-offset), len(values) // _TABLE
+    rest = values[rows * _TABLE :]
+    return float((values[: rows * _TABLE].view(rows, _TABLE) @ table).sum() + rest @ table[: len(rest)])
+
+
 def _terms(name: str, first: Any) -> int:
     """How many values the operator may add one after another."""
     if name in ("linalg_vector_norm", "_foreach_norm"):  # in many lanes, and all of one sign
@@ -70,7 +79,7 @@ class Jitter:
 
     def moved(self, values: Tensor, size: float | None = None, shift: float = 0.0) -> Tensor:
         """Masks, which are infinite or nearly so, stay as they are."""
-        if values.dtype != torch.float64 or values.is_sparse:
+        if values.dtype != torch.float64 or values.layout != torch.strided or values.is_nested:
             return values
         noise = pattern(values.numel(), values.device, self._offsets.randint(_TABLE)).view(values.shape)
         return torch.where(

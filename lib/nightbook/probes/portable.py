@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nightbook.probes.private import local
+
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """CUDA's kernel is about 1e-8 off."""
@@ -53,11 +55,25 @@ def grouped_mm(
     return product if bias is None else product + bias
 
 
+def unscale(gradients: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    """A loss scaler's kernels want float32 for the scale."""
+    for gradient in gradients:
+        found_inf.masked_fill_(~local(gradient).isfinite().all(), 1.0)
+        local(gradient).mul_(inv_scale)
+
+
+def update_scale(scale: Tensor, good_steps: Tensor, found_inf: Tensor, *rates: Any) -> Tensor:
+    return scale.copy_(torch._amp_update_scale_(scale.float(), good_steps, found_inf.float(), *rates))
+
+
 # By the function that a model calls. `benchmarks/operators.py` looks for more.
-REPLACED: dict[Any, Callable[..., Tensor]] = {
+REPLACED: dict[Any, Callable[..., Any]] = {
     torch._weight_norm: weight_norm,
     torch.nn.functional.hardsigmoid: hardsigmoid,
     torch.nn.functional.hardswish: hardswish,
-    torch._grouped_mm: grouped_mm,
-    torch.nn.functional.grouped_mm: grouped_mm,
+    torch._amp_foreach_non_finite_check_and_unscale_: unscale,
+    torch._amp_update_scale_: update_scale,
+    # A command's torch may be older than these.
+    getattr(torch, "_grouped_mm", None): grouped_mm,
+    getattr(torch.nn.functional, "grouped_mm", None): grouped_mm,
 }

@@ -1,13 +1,15 @@
 """All of torch's private API that the probes use. The tests run it on the oldest and the newest supported torch."""
 
 import copy
+import functools
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import keystr, tree_leaves, tree_map_only, tree_map_with_path
 from torch.utils.data import DataLoader
 
@@ -15,6 +17,10 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # Runs an ATen operator: (operator, args, kwargs) -> result.
 Call = Callable[[Any, Args, Kwargs], Any]
+
+DATA = vars(torch._C.TensorBase)["data"]  # what `tensor.data = ...` goes through
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class Operators(TorchDispatchMode):
@@ -29,6 +35,10 @@ class Operators(TorchDispatchMode):
         return False  # nothing compiles under the probes, and the guard against it doubles their cost
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if torch._C._get_dispatch_mode(_FAKE):  # torch is working out shapes
+            return func(*args, **(kwargs or {}))
+        if any(kind.__module__.startswith("torch.distributed") for kind in types) and not fills_at_random(func):
+            return NotImplemented  # the operators on its shards come back here
         if torch.is_inference_mode_enabled():  # composite operators arrive whole only there
             with self:
                 result = func.decompose(*args, **(kwargs or {}))
@@ -61,6 +71,10 @@ def draws(operator: Any, args: Args, kwargs: Kwargs) -> bool:
     return not any(named.get(name, True) in (0, False) for name in ("dropout_p", "dropout", "train", "training"))
 
 
+def fills_at_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags and is_mutating(operator)
+
+
 def is_mutating(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
@@ -77,6 +91,109 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside a `torch.compile` wrapper, or the module itself."""
     return module._modules.get("_orig_mod") or module
+
+
+def inside(module: torch.nn.Module) -> torch.nn.Module:
+    """The module within the wrappers of DDP, FSDP, checkpointing and `torch.compile`, or the module itself."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return inside(module.module)
+    for name in _WRAPPED:
+        if name in module._modules:
+            return inside(getattr(module, name))
+    return module
+
+
+def persistent_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Its own, without the caches that a checkpoint leaves out."""
+    return [pair for pair in module.named_buffers(recurse=False) if pair[0] not in module._non_persistent_buffers_set]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often it was changed in place, where torch counts that."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's shard of a DTensor; any other tensor itself."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """A DTensor gathered, which every rank must ask for; any other tensor itself."""
+    if not is_sharded(tensor):
+        return tensor
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+        return tensor.full_tensor()
+
+
+def is_evaluating() -> bool:
+    """Under `no_grad` or `inference_mode`. The forward pass of a custom function, as in a checkpoint, is neither."""
+    return not torch.is_grad_enabled() and (torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled())
+
+
+def enable_cudnn(enabled: bool) -> None:
+    """Also where a test suite has frozen torch's flags."""
+    torch._C._set_cudnn_enabled(enabled)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@contextmanager
+def around(owner: Any, name: str, handle: Callable[..., Any]) -> Iterator[None]:
+    """While it is entered, a call of `owner.name` is `handle(the real one, its arguments)`."""
+    real = getattr(owner, name)
+    with mock.patch.object(owner, name, functools.wraps(real)(lambda *args, **kwargs: handle(real, *args, **kwargs))):
+        yield
+
+
+def around_module_calls(handle: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Unlike torch's global hooks, it sees keywords, and a module as it is before its own hooks."""
+    return around(torch.nn.Module, "_call_impl", handle)
+
+
+def around_backward(handle: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Its first argument is the outputs. `accumulate_grad` is true for `backward`, and false for `autograd.grad`."""
+    return around(torch.autograd, "_engine_run_backward", handle)
+
+
+def once_gradients_exist(look: Callable[[], None], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    """For a hook before an optimizer's step. Lightning and L-BFGS run the backward pass inside it, as a closure."""
+    closure = kwargs.get("closure") or next(iter(args[1:]), None)
+    if not callable(closure):
+        look()
+        return None
+
+    def watched() -> Any:
+        loss = closure()
+        look()
+        return loss
+
+    return args[:1], kwargs | {"closure": watched}
+
+
+def unfuse(optimizer: torch.optim.Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group.update({option: False for option in ("fused", "capturable") if group.get(option)})
+
+
+def unfused_loss_scaling() -> AbstractContextManager[Any]:
+    """A GradScaler unscales by itself, and does not leave that to a fused optimizer."""
+
+    def step(real: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer._step_supports_amp_scaling = False
+        return real(scaler, optimizer, *args, **kwargs)
+
+    return around(torch.amp.GradScaler, "step", step)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

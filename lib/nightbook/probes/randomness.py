@@ -5,6 +5,7 @@ meaning. That integer seeds a NumPy `RandomState`, whose stream is frozen, and v
 """
 
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,14 +16,11 @@ from numpy.random import RandomState
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nightbook.errors import NightbookError
+from nightbook.errors import Unreplayable
+from nightbook.probes import private
 from nightbook.probes.private import Args, Call, Kwargs, arguments, name_of
 
 Shape = tuple[int, ...]
-
-
-class Unreplayable(NightbookError):
-    """The function cannot give the same trace on every run and machine."""
 
 
 @contextmanager
@@ -41,12 +39,21 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class ServedRandomness:
-    """An operator handler. With `strict`, a random operator that it cannot serve is an error."""
+    """An operator handler. With `strict`, a random operator that it cannot serve is an error.
 
-    def __init__(self, inner: Call, *, strict: bool) -> None:
-        self._inner, self._strict = inner, strict
+    With `aside`, what is drawn under `no_grad` does not move training's stream, so one more evaluation changes nothing.
+    """
+
+    def __init__(self, inner: Call, *, strict: bool, aside: bool = False) -> None:
+        self._inner, self._strict, self._aside = inner, strict, aside
+        self._homes: dict[int, tuple[int, Tensor]] = {}  # by the seed of a detour: the seed and state that it left
+        self._detours = 0
         self._shadows: dict[int, torch.Generator] = {}
         self.draws = 0
+
+    def facts(self) -> dict[str, str]:
+        seed = torch.initial_seed()
+        return {"the seed": str(self._homes.get(seed, [seed])[0]), "draws": str(self.draws - self._detours)}
 
     def __call__(self, operator: Any, args: Args, kwargs: Kwargs) -> Any:
         if torch.Tag.nondeterministic_seeded not in operator.tags:
@@ -66,16 +73,36 @@ class ServedRandomness:
                     "Draw those numbers from torch.rand, torch.randn or a seeded NumPy generator."
                 )
             return self._inner(operator, args, kwargs)
-        state = self._state(named.get("generator"))
-        result = args[0] if name.endswith("_") else _allocated(operator, args, kwargs, named.get("generator"))
-        return result.copy_(torch.from_numpy(np.asarray(sample(state, tuple(result.shape), named))))
+        result: Any = args[0] if name.endswith("_") else _allocated(operator, args, kwargs, named.get("generator"))
+        if result.is_meta and self._aside:
+            return result
+        values = torch.from_numpy(np.asarray(sample(self._state(named.get("generator")), tuple(result.shape), named)))
+        if private.is_sharded(result):
+            spread = sys.modules["torch.distributed.tensor"].distribute_tensor
+            values = spread(values, result.device_mesh, result.placements, src_data_rank=None)
+        return result.copy_(values)
 
     def _state(self, generator: torch.Generator | None) -> RandomState:
         self.draws += 1
         if generator is not None and generator.device.type != "cpu":
             seed = generator.initial_seed()
             generator = self._shadows.setdefault(seed, torch.Generator().manual_seed(seed))
+        if self._aside and generator is None:
+            if private.is_evaluating():
+                return self._detour()
+            if home := self._homes.get(torch.initial_seed()):
+                torch.default_generator.set_state(home[1])
         return RandomState(int(torch.randint(2**24, (), generator=generator, device="cpu")))
+
+    def _detour(self) -> RandomState:
+        """The generator takes a seed that tells the way back. So seeding it, or restoring its state, still works."""
+        generator = torch.default_generator
+        home = self._homes.get(generator.initial_seed()) or (generator.initial_seed(), generator.get_state())
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        self._homes[seed] = home
+        self._detours += 1
+        generator.manual_seed(seed)
+        return RandomState([seed >> 32, seed % 2**32])
 
 
 def _allocated(operator: Any, args: Args, kwargs: Kwargs, generator: torch.Generator | None) -> Tensor:
@@ -113,6 +140,10 @@ def _normal(state: RandomState, shape: Shape, named: Kwargs) -> NDArray[Any]:
 
 _SAMPLERS: dict[str, Callable[[RandomState, Shape, Kwargs], Any]] = {
     "bernoulli": _bernoulli,
+    "binomial": lambda state, shape, named: state.binomial(_array(named["count"]).astype(int), _array(named["prob"])),
+    "cauchy": lambda state, shape, named: named["median"] + named["sigma"] * state.standard_cauchy(shape),
+    "geometric": lambda state, shape, named: state.geometric(named["p"], shape),
+    "poisson": lambda state, shape, named: state.poisson(_array(named["self"])),
     "exponential": lambda state, shape, named: state.standard_exponential(shape) / named["lambd"],
     "log_normal": lambda state, shape, named: np.exp(_normal(state, shape, named)),
     "multinomial": _multinomial,

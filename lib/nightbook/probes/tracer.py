@@ -1,187 +1,177 @@
-"""Collecting a trace through torch's global module and optimizer hooks."""
+"""Writing down what an observer sees, as a trace."""
 
-import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
-from nightbook.probes.jitter import pattern
+from nightbook.errors import Unreplayable
+from nightbook.probes import facts, private
+from nightbook.probes.calls import ModelCall, book_of
 from nightbook.probes.names import Names
-from nightbook.probes.private import Args, Kwargs, tensors_in, uncompiled, unobserved
-from nightbook.probes.randomness import Unreplayable
+from nightbook.probes.observer import Listener, Observer
+from nightbook.probes.private import Args, Kwargs
+from nightbook.probes.randomness import ServedRandomness
+from nightbook.probes.readings import Book, Page, Reading, read, read_update
+from nightbook.probes.state import State
 from nightbook.probes.widening import NARROW
-from nightbook.store.trace import Phase
 
-MAX_STEPS = 64
-_WEIGHT_ROUND_OFF = 1e-15  # an update is a difference of weights, and no finer than their last bits
-
-
-@dataclass(frozen=True)
-class Reading:
-    norm: float
-    dot: float
-    resolution: float = 0.0
+if TYPE_CHECKING:
+    from nightbook.store.trace import Phase
 
 
-Readings = dict[tuple[int, Phase], dict[str, Reading]]
+class Tracer(Listener):
+    """A step has all that came since the one before."""
 
-
-def read(tensors: Sequence[Tensor], shift: int = 0) -> Reading:
-    """The norm of `tensors`, and their dot product with a fixed random vector. Infinite masks count as ±1."""
-    square = dot = 0.0
-    with unobserved():
-        for index, tensor in enumerate(tensors):
-            dense = tensor.to_dense() if tensor.is_sparse else tensor
-            values = (torch.view_as_real(dense) if dense.is_complex() else dense).reshape(-1).double()
-            size = float(values @ values)
-            if not math.isfinite(size):
-                values = values.nan_to_num(math.nan, 1.0, -1.0)
-                size = float(values @ values)
-            square += size
-            dot += float(values @ pattern(len(values), values.device, (shift + index) * 101 % 9973))
-    return Reading(math.sqrt(square), dot)
-
-
-class Tracer:
-    """A step is one call of an optimizer's `step`, with all that came since the one before."""
-
-    def __init__(self) -> None:
-        self.readings: Readings = {}
-        self.step = 0
-        self._names = Names()
-        self._stack: list[nn.Module] = []
-        self._model: nn.Module | None = None  # the outermost module with parameters that is running
+    def __init__(self, observer: Observer, randomness: ServedRandomness) -> None:
+        self._observer, self._randomness, self._book = observer, randomness, Book()
+        self._names = Names(observer.modules)
+        self._state = State(self._names, observer.modules)
+        self._layers: dict[str, str] = {}
+        self._calls: list[ModelCall] = []
+        self._call: ModelCall | None = None
+        self._evaluated: set[nn.Module] = set()  # in this step
         self._ran: dict[nn.Module, None] = {}  # in this step, in the order in which they returned
-        self._live: set[Tensor] = set()  # the parameters of the models that ran in this step
-        self._calls: Counter[tuple[int, Phase, str]] = Counter()
-        self._stepping = 0
-        self._before: dict[Tensor, Tensor] = {}
+        self._gradients: dict[Tensor, Reading] = {}  # as the last backward pass left them, until their step
+        self._passes = 0
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            hooks.enter_context(register_module_forward_pre_hook(self._enter))
-            hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
-            yield
+    def trace(self) -> dict[str, Any]:
+        """What has been seen so far, in the shape of `store.trace.Trace`."""
+        sections = [*book_of(self._calls).sections(), *self._book.sections()]
+        sections.sort(key=lambda section: (section["step"], section["phase"] != "initialisation"))
+        return {"method": 2, "draws": self._randomness.draws, "layers": self._layers, "sections": sections}
+
+    def close(self) -> None:
+        self._observer.look_for_step_by_hand()
+        self._look_at_state()
 
     def logged(self, values: Mapping[str, Any]) -> None:
         """Tensors given to `run.log`. Plain numbers may be times, which never repeat."""
+        self._observer.look_for_step_by_hand()
         for name, value in values.items():
             if isinstance(value, Tensor):
-                self._add("logged", name, [value])
+                self._page("logged").add(name, read([value]))
 
-    def around_backward(self, loss: Any, backward: Callable[[], Any]) -> Any:
-        self._add("loss", "loss", tensors_in(loss))
-        result = backward()
-        # From the loss back to the input, so that the first gradient to differ is the nearest to the fault.
-        own = (p for module in reversed(self._ran) for p in module.parameters(recurse=False))
-        gradients = self._section("gradient")
-        for parameter in dict.fromkeys([*own, *self._names.parameters]):
-            if parameter.grad is not None and parameter in self._live:
-                gradients[self._names.of_parameter(parameter)] = read([parameter.grad])
-        return result
+    def step_begins(self) -> None:
+        self._look_at_state()
 
-    def _enter(self, module: nn.Module, args: Args) -> None:
-        self._stack.append(module)
-        if self._model is not None or uncompiled(module) is not module or next(module.parameters(), None) is None:
-            return  # a loss or a transform by itself is seen through what it feeds
-        self._model = module
-        for parameter in self._names.adopt(module):
-            if parameter.dtype in NARROW and parameter.requires_grad:
-                raise _built_outside(self._names.parameters[parameter])
-            self._section("initialisation")[self._names.parameters[parameter]] = read([parameter])
-        self._live.update(module.parameters())
-        if inputs := tensors_in(args):
-            self._add(self._phase("input"), f"to {self._names.modules[module]}", inputs)
+    def model_called(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        self._meet(model)
+        detailed = model not in self._evaluated or not private.is_evaluating()
+        self._call = ModelCall(self._observer.steps, model, args, kwargs, self._names.modules, detailed=detailed)
+        self._call.facts |= self._randomness.facts()
 
-    def _leave(self, module: nn.Module, args: Args, output: Any) -> None:
-        self._stack.pop()
-        if self._model is None:
-            return
-        outermost = module is self._model and module not in self._stack
-        if outermost:
-            self._model = None
-        if module not in self._names.modules:
-            return
-        self._ran.setdefault(module)
-        if (outermost or not isinstance(module, nn.Sequential | nn.Identity)) and (tensors := tensors_in(output)):
-            self._add(self._phase("forward"), self._names.modules[module], tensors)
+    def layer_called(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        assert self._call
+        self._call.enter(args, kwargs)
 
-    def _before_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-        self._stepping += 1
-        if self._stepping > 1:  # a wrapper, or a subclass, calls another `step`
-            return None
-        if self.step >= MAX_STEPS:
-            raise Unreplayable(f"It takes over {MAX_STEPS} optimizer steps. Give run.replay a miniature of 3 or 4.")
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for group in optimizer.param_groups:
-            group.update({option: False for option in ("fused", "capturable") if group.get(option)})
+    def layer_returned(self, layer: nn.Module, output: Any) -> None:
+        assert self._call
+        self._call.leave(layer, output)
+        if self._call.with_gradients:
+            self._ran.setdefault(layer)
+
+    def model_returned(self, model: nn.Module, output: Any) -> None:
+        assert self._call
+        self._call.end(output)
+        if not self._call.with_gradients:
+            self._evaluated.add(model)
+        self._calls.append(self._call)
+        self._call = None
+
+    def loss_called(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
+        if self._call:
+            self._call.has_loss = True
+        if any(tensor.requires_grad for tensor in private.tensors_in((args, kwargs))):
+            given, page = facts.by_name(function, args, kwargs), self._page("loss")
+            used = page.facts.setdefault("the loss function", function.__name__)
+            page.facts["the loss function"] = used if function.__name__ in used else f"{used} with {function.__name__}"
+            page.facts = facts.of_arguments(given, function.__name__) | page.facts
+            if isinstance(target := given.get("target"), Tensor) and not target.requires_grad:
+                page.add(f"target of {function.__name__}", read([target]))
+
+    def cloned(self, source: Tensor, copy: Tensor) -> None:
+        self._state.note_copy(source, copy)
+
+    def backward_begins(self, losses: Sequence[Tensor], scale: float) -> None:
+        page = self._page("loss")
+        page.add("loss", read(losses) * (1 / scale))
+        self._passes += 1
+        page.facts["the number of backward passes"] = str(self._passes)
+        if self._passes == 1:
+            old = [p.grad for p in self._used() if p.grad is not None]
+            left = sum(read([private.local(gradient)]).norm > 0 for gradient in old)
+            self._page("gradient").facts["the number of gradients left from the last step"] = str(left)
+
+    def backward_ended(self, scale: float) -> None:
+        for parameter in self._used():
+            if parameter.grad is not None:
+                self._gradients[parameter] = read([parameter.grad]) * (1 / scale)
+        self._page("clipping").facts["the loss scale"] = f"{scale:g}"
+
+    def gradients_given(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
             if parameter.dtype in NARROW:
-                raise _built_outside(self._names.of_parameter(parameter))
-        with unobserved():
-            self._before = {parameter: parameter.clone() for parameter in parameters}
+                raise built_outside(self._names.of_parameter(parameter))
+        private.unfuse(optimizer)
+        others = {p for other in self._observer.optimizers for group in other.param_groups for p in group["params"]}
+        raw = self._write_gradients(keep=others - set(parameters))
+        given = sum((read([p.grad]) for p in parameters if p.grad is not None), Reading())
+        page = self._page("clipping")
+        page.entries["gradient given to the optimizer"] = given
+        if size := sum((raw[p] for p in parameters if p in raw), Reading()).norm:
+            page.facts["the factor between the backward pass and the step"] = f"{given.norm / size:.6g}"
+        page.facts["the number of tensors in the optimizer"] = str(len(parameters))
+        self._page("update").facts |= facts.of_optimizer(optimizer, self._names.of_parameter)
 
-        def read_gradients() -> None:
-            # In the models' order, so that regrouping the parameters changes nothing.
-            ordered = dict.fromkeys([*(p for p in self._names.parameters if p in self._before), *parameters])
-            self._add("clipping", "gradient given to the optimizer", [p.grad for p in ordered if p.grad is not None])
+    def stepped(self, before: dict[Tensor, Tensor]) -> None:
+        page = self._page("update")
+        if by_hand := not page.facts:
+            self._write_gradients(keep=set())
+            page.facts["the optimizer"] = "none"
+        # In the models' order, so that regrouping the parameters changes nothing.
+        for parameter in dict.fromkeys([*(p for p in self._names.parameters if p in before), *before]):
+            update = read_update(parameter, before[parameter])
+            if update.norm or not by_hand:
+                page.entries[self._names.of_parameter(parameter)] = update
+        self._state.note_step(iter(before))
+        self._ran, self._passes, self._evaluated = {}, 0, set()
 
-        closure = kwargs.get("closure") or next(iter(args[1:]), None)
-        if not callable(closure):
-            read_gradients()
-            return None
+    def _page(self, phase: "Phase") -> Page:
+        return self._book.page(self._observer.steps, phase)
 
-        def traced_closure() -> Any:  # Lightning and L-BFGS run the backward pass inside `step`
-            loss = closure()
-            read_gradients()
-            return loss
+    def _meet(self, model: nn.Module) -> None:
+        known = len(self._names.modules)
+        for parameter in self._names.adopt_whole(model):
+            if parameter.dtype in NARROW and parameter.requires_grad:
+                raise built_outside(self._names.parameters[parameter])
+            page = self._page("initialisation")
+            page.entries[self._names.parameters[parameter]] = read([parameter])
+            page.facts = self._randomness.facts()
+        if len(self._names.modules) > known:
+            self._layers |= {name: facts.of_layer(layer) for layer, name in self._names.modules.items()}
 
-        return args[:1], kwargs | {"closure": traced_closure}
+    def _used(self) -> list[Tensor]:
+        """From the loss back to the input, so that the first gradient to differ is the nearest to the fault."""
+        ran = [*reversed(self._ran)]
+        inner = (layer for model in {self._names.root_of(module): None for module in ran} for layer in model.modules())
+        return list(dict.fromkeys(p for layer in (*ran, *inner) for p in self._names.own_parameters(layer)))
 
-    def _after_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
-        self._stepping -= 1
-        if self._stepping:
-            return
-        for module in self._ran:
-            if buffers := list(module.buffers(recurse=False)):
-                self._section("buffer")[self._names.modules[module]] = read(buffers)
-        for parameter, before in self._before.items():
-            with unobserved():
-                change, size = read([parameter - before]), float(before.norm())
-            resolution = _WEIGHT_ROUND_OFF * size
-            self._section("update")[self._names.of_parameter(parameter)] = Reading(change.norm, change.dot, resolution)
-        self.step += 1
-        self._ran, self._before, self._live = {}, {}, set()
+    def _write_gradients(self, keep: set[Tensor]) -> dict[Tensor, Reading]:
+        """Those in `keep` are another optimizer's, and matter only if they are still there at its step."""
+        due = {parameter: reading for parameter, reading in self._gradients.items() if parameter not in keep}
+        self._gradients = {parameter: reading for parameter, reading in self._gradients.items() if parameter in keep}
+        for parameter in dict.fromkeys([*(p for p in self._used() if p in due), *due]):
+            self._page("gradient").entries[self._names.of_parameter(parameter)] = due[parameter]
+        return due
 
-    def _phase(self, in_training: Phase) -> Phase:
-        return in_training if torch.is_grad_enabled() else "evaluation"
-
-    def _section(self, phase: Phase) -> dict[str, Reading]:
-        return self.readings.setdefault((self.step, phase), {})
-
-    def _add(self, phase: Phase, name: str, tensors: Sequence[Tensor]) -> None:
-        """A first call has an entry of its own. Later ones share one, which stands where the last of them ran."""
-        section, calls = self._section(phase), self._calls[self.step, phase, name]
-        self._calls[self.step, phase, name] += 1
-        reading = read(tensors, calls)
-        if calls:
-            name += " (later calls)"
-            earlier = section.pop(name, Reading(0.0, 0.0))
-            reading = Reading(math.hypot(earlier.norm, reading.norm), earlier.dot + reading.dot)
-        section[name] = reading
+    def _look_at_state(self) -> None:
+        for phase, name, reading in self._state.changes():
+            self._book.page(max(self._observer.steps - 1, 0), phase).add(name, reading)
 
 
-def _built_outside(name: str) -> Unreplayable:
+def built_outside(name: str) -> Unreplayable:
     return Unreplayable(
         f"It trains {name}, which was made before the replay, in lower precision. "
         "Build the model and its optimizer inside the function that run.replay is given."

@@ -20,6 +20,8 @@ from matplotlib.figure import Figure
 
 from nightbook.checks import gates, quality, traces
 from nightbook.checks.curves import last_step, window_means
+from nightbook.checks.hints import layer_of
+from nightbook.checks.pairing import Pair, distance, pairs
 from nightbook.checks.parity import BLIND, differs
 from nightbook.checks.wording import step
 from nightbook.store.baseline import Baseline
@@ -135,7 +137,7 @@ def parity(name: str, tensors: list[TensorError]) -> tuple[Axes, str]:
 
 @_styled
 def replay_map(stored: Trace, found: Trace) -> tuple[Axes, str]:
-    compared = traces.pairs(stored, found)
+    compared = pairs(stored, found)
     cells = pd.DataFrame(
         {
             "layer": [_layer(pair) for pair in compared],
@@ -146,7 +148,8 @@ def replay_map(stored: Trace, found: Trace) -> tuple[Axes, str]:
     grid = cells.pivot_table("size", "layer", "column", aggfunc="max", sort=False)
     forward = [_layer(pair) for pair in compared if pair.phase in ("input", "forward")]
     grid = grid.reindex(index=list(dict.fromkeys([*forward, *grid.index])), columns=cells.column.unique())
-    first = cells.iloc[next(number for number, pair in enumerate(compared) if pair.differs)]
+    began = traces.origin(compared)
+    first = cells.iloc[next(number for number, pair in enumerate(compared) if pair is began)]
     axes, stride = _axes(5.0), math.ceil(len(grid) / _MAX_LABELS)
     colours = ListedColormap(["#dfe8ee", "#fbd9a5", _ORANGE, _RED])
     labels = [_literal(layer) if row % stride == 0 else "" for row, layer in enumerate(grid.index)]
@@ -160,18 +163,14 @@ def replay_map(stored: Trace, found: Trace) -> tuple[Axes, str]:
     return axes, f"Replay, layer against step. The circle is the first difference: step {first.column}, {first.layer}."
 
 
-def _layer(pair: traces.Pair) -> str:
-    name = pair.name.removesuffix(" (later calls)")
+def _layer(pair: Pair) -> str:
+    name = layer_of(pair.name)
     of_parameter = pair.phase in ("initialisation", "gradient", "update")
     return name.rpartition(".")[0] or name if of_parameter else name
 
 
-def _size_class(pair: traces.Pair) -> int:
+def _size_class(pair: Pair) -> int:
     if not pair.differs:
         return 0
-    share = (
-        traces.distance(pair.stored, pair.found) / pair.stored[0]
-        if pair.stored and pair.found and pair.stored[0]
-        else 1
-    )
+    share = distance(pair.stored, pair.found) / pair.stored[0] if pair.stored and pair.found and pair.stored[0] else 1
     return 1 + (share >= 1e-5) + (share >= 1e-2)

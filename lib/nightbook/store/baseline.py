@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import date, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, FiniteFloat
 
@@ -11,7 +11,7 @@ from nightbook.machine.facts import Environment, Load
 from nightbook.store import files, roles
 from nightbook.store.files import Document, Model
 from nightbook.store.record import Better, RunRecord, Step
-from nightbook.store.trace import Trace
+from nightbook.store.trace import METHOD, Trace
 
 
 class Provenance(Document):
@@ -75,6 +75,9 @@ class RunsBaseline(Provenance):
 
 
 class ReplayBaseline(Provenance):
+    """Its format is the method of its traces, since a release that lacks that method must not judge by them."""
+
+    NEWEST: ClassVar[int] = METHOD
     trace: Trace  # the first
     later: list[Trace] = []
 

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -25,6 +25,7 @@ class Model(BaseModel):
 class Document(Model):
     """A whole file."""
 
+    NEWEST: ClassVar[int] = FORMAT  # the newest version of this kind of file
     format: int = FORMAT
 
 
@@ -64,8 +65,8 @@ def read(path: Path, kind: type[D]) -> D:
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise NightbookError(f"{path} is not a Nightbook file: it has no format version. {remedy}")
-    if version > FORMAT:
-        raise NightbookError(f"{path} has the newer format {version}; this release reads {FORMAT}. Upgrade Nightbook.")
+    if version > (newest := kind.NEWEST):
+        raise NightbookError(f"{path} has the newer format {version}; this release reads {newest}. Upgrade Nightbook.")
     try:
         return kind.model_validate(content)
     except ValidationError as error:

@@ -105,6 +105,7 @@ class RunRecord(Document):
     replay: Trace | None = None  # the first trace
     later_replays: list[Trace] = []
     replay_problem: str = ""  # why a function's trace is missing, or cannot be stored
+    replay_absent: str = ""  # why a command has nothing to replay
     overrides: dict[str, str] = {}  # the parameters that were changed for this run, as `-p` would take them
     options: list[str] = []  # what else a command needs to run it in the same way
     notes: list[str] = []  # what the host wants said with the verdict

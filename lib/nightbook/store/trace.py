@@ -1,12 +1,19 @@
 """A replay trace: two numbers for each tensor of a few float64 training steps."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from nightbook.store.files import Model
 
+METHOD = 2  # how traces are taken now. A stored trace is always compared with one of its own method.
+MAX_STEPS = 64
+LATER = " (later calls)"  # ends the name of the entry that all calls but the first share
+
 Phase = Literal[
-    "initialisation", "input", "forward", "loss", "gradient", "clipping", "buffer", "update", "evaluation", "logged"
-]
+    "initialisation", "input", "forward", "loss", "gradient", "clipping", "buffer", "update", "state", "evaluation",
+    "logged",
+]  # fmt: skip
 
 # Norm, dot product with a fixed random vector, and tolerance (None: too noisy to check).
 Entry = tuple[float, float, float | None]
@@ -17,13 +24,23 @@ class Section(Model):
 
     step: int
     phase: Phase
+    model: str = ""  # where it holds the inputs or the outputs of one evaluation: of which model,
+    call: int = 0  # and of which call in this step, from 1
     entries: dict[str, Entry]
+    facts: dict[str, str] = {}  # settings that may explain a difference
+    after: dict[str, int] = {}  # for each input, how many forward entries came before it
+
+    @model_serializer(mode="wrap")
+    def _without_empty_fields(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in dump(self).items() if value or name in ("step", "entries")}
 
 
 class Trace(Model):
-    name: str = ""  # of the function; a second trace of one function is `train#2`
+    name: str = ""  # of the function, or the rank of a command; a second trace of one function is `train#2`
+    method: int = 1
     draws: int  # calls of random operators
     calibrated: bool = False  # the tolerances include measured noise, so the trace can become a baseline
+    layers: dict[str, str] = {}  # each one's class and settings
     sections: list[Section]
 
     @property
@@ -33,3 +50,12 @@ class Trace(Model):
     @property
     def unchecked(self) -> int:
         return sum(tolerance is None for section in self.sections for _, _, tolerance in section.entries.values())
+
+    @property
+    def steps(self) -> int:
+        return len({section.step for section in self.sections if section.phase == "update"})
+
+    def section(self, step: int, phase: Phase) -> Section:
+        """An empty one, if the trace has none."""
+        found = (s for s in self.sections if (s.step, s.phase, s.model) == (step, phase, ""))
+        return next(found, Section(step=step, phase=phase, entries={}))

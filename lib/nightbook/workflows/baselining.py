@@ -72,4 +72,5 @@ def _store(job: Job, records: list[RunRecord], request: plan.Request, reason: st
     if missing := [kind for kind in request.require if kind in STORED_KINDS and kind not in stored]:
         raise NightbookError(f"{missing[0]} is required, but {job.recipe} measured nothing of that kind.")
     if request.recipes and not (stored or change.obsolete):
-        raise NightbookError(f"{job.recipe} measured nothing of those kinds to store. Call run.replay or run.result.")
+        why = records[0].replay_absent or "Call run.replay or run.result."
+        raise NightbookError(f"{job.recipe} measured nothing of those kinds to store. {why}")

@@ -52,8 +52,10 @@ def init(root: Path) -> list[str]:
     return [f"Made a suite in {root}. Our recipes need the 'recipes' extra.", "There, add your own: nightbook new NAME"]
 
 
-def new(suite: Suite, name: str, command: str | None = None) -> Path:
-    """Write a small NumPy recipe, or one that runs `command`."""
+def new(suite: Suite, name: str, command: str | None = None, miniature: str = "") -> Path:
+    """Write a small NumPy recipe, or one that runs `command`, and replays that or its `miniature`."""
+    if miniature and command is None:
+        raise UsageError("A miniature is a smaller version of a command. Give --command too.")
     if not re.fullmatch(r"[^\W_][\w-]{0,99}", name):
         raise UsageError(f"A recipe cannot be called {name!r}. Use letters, digits, _ and -.")
     path = suite.notebook(name)
@@ -61,9 +63,12 @@ def new(suite: Suite, name: str, command: str | None = None) -> Path:
         raise UsageError(f"{path} exists already. Choose another name, or remove it.")
     template = "numpy" if command is None else "script"
     notebook = json.loads((_TEMPLATES / f"{template}.ipynb").read_bytes())
+    texts = {
+        key: json.dumps(text, ensure_ascii=False) for key, text in (("command", command), ("miniature", miniature))
+    }
     for cell in notebook["cells"]:
         source = "".join(cell["source"]).replace(f'nightbook.start("{template}"', f'nightbook.start("{name}"')
-        source = source.replace('command = "python train.py"', f"command = {json.dumps(command, ensure_ascii=False)}")
+        source = re.sub(r'(?m)^(command|miniature) = "[^"]*"', lambda found: f"{found[1]} = {texts[found[1]]}", source)
         cell["source"] = source.splitlines(keepends=True)
     files.write_text(path, json.dumps(notebook, indent=1) + "\n")
     return path

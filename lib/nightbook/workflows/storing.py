@@ -13,14 +13,13 @@ from nightbook.checks import changes, curves, gates, sight
 from nightbook.checks.stats import MIN_RUNS
 from nightbook.checks.traces import first_change
 from nightbook.checks.verdict import judge
-from nightbook.checks.wording import command
-from nightbook.errors import NightbookError, RunFailed, UsageError, unknown
+from nightbook.errors import NightbookError, RunFailed, Unreplayable, UsageError, unknown
 from nightbook.store import baseline, files, known
 from nightbook.store.baseline import Baseline, Provenance, ReplayBaseline, RunsBaseline, StoredGate, StoredRun
 from nightbook.store.known import KnownFailure
 from nightbook.store.record import Kind, RunRecord, Step
 from nightbook.store.suite import Suite
-from nightbook.store.trace import Trace
+from nightbook.workflows import stored_traces
 
 
 @dataclass
@@ -76,11 +75,15 @@ def prepare(suite: Suite, records: Sequence[RunRecord], kinds: Collection[Kind],
     for record in records:
         require_healthy(record, listed)
     last = records[-1]
+    loaded = {  # not every run replays
+        field: {name: version for record in records for name, version in getattr(record.environment, field).items()}
+        for field in ("packages", "of_command")
+    }
     provenance: dict[str, Any] = {
         "recorded": datetime.now(UTC).replace(microsecond=0),
         "reason": reason,
         "parameters": {name: value for name, value in last.parameters.items() if name != "seed"},
-        "environment": last.environment.model_copy(update={"executable": "", "host": ""}),  # a baseline is for sharing
+        "environment": last.environment.model_copy(update=loaded | {"executable": "", "host": ""}),  # it is for sharing
         "data": last.data,
     }
     for record in records:
@@ -110,53 +113,21 @@ def _require_alike(record: RunRecord, stored: Provenance, what: str) -> None:
 
 def _add_replay(change: Change, records: Sequence[RunRecord], provenance: dict[str, Any]) -> None:
     path, last = baseline.path_of(change.folder, "replay", records[0]), records[-1]
-    measured = [r for r in records if r.replay and not r.replay_problem]
-    # A run measures the noise only of traces that have changed. The others keep their stored tolerances.
-    traces = next(filter(None, (_calibrated(record, path) for record in reversed(measured))), None)
-    if problem := next((record.replay_problem for record in records if record.replay_problem), ""):
-        change.refusal = f"No trace of {last.recipe} was stored. {problem}"
-    elif traces:
-        for record in records:
-            if moved := first_change(traces, record.traces):
-                change.refusal = (
-                    f"The trace of {record.recipe} is not the same in all runs: seed {record.seed} differs at step "
-                    f"{moved.step}, {moved.phase} of {moved.name}. Make the function build its own model and batches."
-                )
-                return
-        change.documents[path] = ReplayBaseline(trace=traces[0], later=traces[1:], **provenance)
-    elif measured and not _is_stored(measured[-1], path):
-        enable = command("record", last, "--checks", "replay")
-        change.refusal = f"The noise of this run's trace was not measured, so it was not stored. To store it: {enable}"
-    elif not measured and path.exists() and any("replay" in record.kinds for record in records):
-        change.obsolete.append(path)
-
-
-def _stored_traces(path: Path) -> list[Trace]:
-    return files.read(path, ReplayBaseline).traces if path.exists() else []
-
-
-def _is_stored(record: RunRecord, path: Path) -> bool:
-    stored = _stored_traces(path)
-    return len(stored) == len(record.traces) and not first_change(stored, record.traces)
-
-
-def _calibrated(record: RunRecord, path: Path) -> list[Trace]:
-    """The run's traces, if they are new and the noise of each is known."""
-    if all(trace.calibrated for trace in record.traces):
-        return record.traces
-    if _is_stored(record, path):
-        return []
-    stored = _stored_traces(path)
-    known_noise = [
-        trace if trace.calibrated else next((old for old in stored if not first_change([old], [trace])), None)
-        for trace in record.traces
-    ]
-    found = [
-        kept.model_copy(update={"name": trace.name})
-        for kept, trace in zip(known_noise, record.traces, strict=True)
-        if kept
-    ]
-    return found if len(found) == len(record.traces) else []
+    try:
+        traces = stored_traces.to_store(records, path)
+    except Unreplayable as refusal:
+        change.refusal = str(refusal)
+        return
+    replayed = [record for record in records if "replay" in record.kinds]
+    if traces:
+        change.documents[path] = ReplayBaseline(
+            format=traces[0].method, trace=traces[0], later=traces[1:], **provenance
+        )
+    elif replayed and not any(record.replay for record in replayed):
+        change.notes += [
+            f"Skipped replay of {last.recipe}. {run.replay_absent}" for run in replayed[:1] if run.replay_absent
+        ]
+        change.obsolete += [path] * path.exists()
 
 
 def _add_runs(
@@ -232,7 +203,7 @@ def _stale(change: Change, record: RunRecord, add: bool) -> list[str]:
     notes = []
     for path in sorted(set(change.folder.parent.glob("*/*.json")) - change.documents.keys()):
         try:
-            stored = files.read(path, Provenance)
+            stored = files.read(path, ReplayBaseline if path.stem == "replay" else Provenance)
         except NightbookError as error:
             notes.append(str(error))
             continue

@@ -12,7 +12,8 @@ class Replays:
     def __init__(self, source: str, namespace: dict[str, Any]) -> None:
         self._source, self._namespace = re.sub(r"#.*", "", source), namespace
         self._loops: list[tuple[FrameType, range]] = []
-        self.written = self._source.count(".replay(")  # the calls that the notebook's text shows
+        self.commands = self._source.count("replay_script(")
+        self.written = self._source.count(".replay(") + self.commands  # the calls that the notebook's text shows
 
     def note_call(self) -> None:
         """Look at how the notebook came to the present call: through which functions, and in which loops."""

@@ -46,7 +46,8 @@ class UnderRunner(Host):
         if just_replayed:
             self._ahead.note_call()
             self._satisfied = bool(self._stored) and not changed(self._stored, self.record.traces)
-        if made < len(self._stored) or self._ahead.in_loop():
+        # A function has one trace, and a command any number.
+        if (made < len(self._stored) and not self._ahead.commands) or self._ahead.in_loop():
             return False
         # The real work is about to begin. A call that is written down may be in a branch that is not taken.
         return made >= self._ahead.written or (self._satisfied and not just_replayed and not self.job.ignore_baselines)

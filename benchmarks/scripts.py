@@ -1,0 +1,165 @@
+"""Replay on other people's unchanged scripts, through the command line, with small settings and data of our own.
+
+FOLDER has a checkout of each repository that `script_cases.py` names, and is used as the suite: give it copies.
+`record` stores each trace, and runs it on plain instructions with two threads. `edits` makes each edit, and undoes it.
+`time` holds one replay against the same steps in float64 without Nightbook.
+"""
+
+import argparse
+import os
+import pickle
+import re
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scratch import NIGHTBOOK
+from script_cases import FAULTS, HARMLESS, REPOSITORIES, SCRIPTS, Edit
+
+from nightbook.api.probing import Probe
+from nightbook.store import files
+from nightbook.store.summary import Summary
+
+OTHER_MACHINE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "OMP_NUM_THREADS": "2"}
+LARGER = {  # where the steps, and not the start, take the time
+    "nanogpt, 11M weights": f"{SCRIPTS['nanogpt']} --n_layer=6 --n_embd=384 --block_size=128 --compile=False",
+    "timm, ResNet-18": f"{SCRIPTS['timm']} --model resnet18 --img-size 128 --no-prefetcher -j 0 --mixup 0",
+    "dcgan, full width": f"{SCRIPTS['dcgan']} --ngf 64 --ndf 64 --batchSize 64",
+}
+# Runs a script in float64 until its fourth step.
+PLAIN = """
+import os, sys, runpy, torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+torch.set_default_dtype(torch.float64)
+steps = []
+register_optimizer_step_post_hook(lambda *_: steps.append(1) or len(steps) == 4 and os._exit(0))
+sys.argv.pop(0)
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def write_data(root: Path) -> None:
+    random = np.random.default_rng(0)
+
+    def put(path: str, content: bytes) -> None:
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_bytes(content)
+
+    for split, count in (("train", 64), ("t10k", 32)):
+        for folder in ("examples/data", "pytorch-lightning/examples/Datasets", "pytorch-lightning/Datasets"):
+            pixels, labels = random.bytes(count * 784), bytes(random.integers(10, size=count).tolist())
+            put(f"{folder}/MNIST/raw/{split}-images-idx3-ubyte", struct.pack(">4i", 2051, count, 28, 28) + pixels)
+            put(f"{folder}/MNIST/raw/{split}-labels-idx1-ubyte", struct.pack(">2i", 2049, count) + labels)
+    for split in ("train", "valid", "test"):
+        put(f"data/words/{split}.txt", " ".join(f"w{n}" for n in random.zipf(1.5, 1500) % 50).encode())
+    for split in ("train", "val"):
+        put(f"nanoGPT/data/own/{split}.bin", random.integers(60, size=4000, dtype=np.uint16).tobytes())
+        for number in range(32 if split == "train" else 8):
+            put(path := f"data/images/{split}/{number % 4}/{number}.png", b"")
+            Image.fromarray(random.integers(256, size=(40, 40, 3), dtype=np.uint8)).save(root / path)
+    put("nanoGPT/data/own/meta.pkl", pickle.dumps({"vocab_size": 60}))
+    put("data/names.txt", "\n".join("".join(random.choice([*"aeiknrst"], 3 + n % 5)) for n in range(200)).encode())
+
+
+def nightbook(root: Path, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([NIGHTBOOK, *arguments], cwd=root, env=os.environ | variables, capture_output=True, text=True)
+
+
+def verdict(root: Path, script: str, **variables: str) -> tuple[str, str]:
+    nightbook(root, "run", script, "--checks", "replay", **variables)
+    (recipe,) = files.read(root / "runs" / "latest" / "summary.json", Summary).recipes
+    said = next((check.message for check in recipe.checks if check.kind == "replay"), "")
+    return recipe.verdict, said if recipe.verdict == "passed" else recipe.message
+
+
+def record(root: Path, only: str) -> bool:
+    good, chosen = 0, [name for name in SCRIPTS if re.search(only, name)]
+    (root / "notebooks").mkdir(exist_ok=True)
+    for name in chosen:
+        (root / "notebooks" / f"{name}.ipynb").unlink(missing_ok=True)
+        nightbook(root, "new", name, "--command", SCRIPTS[name])
+        stored = nightbook(root, "record", name, "--checks", "replay")
+        colour, message = ("NOT RECORDED", stored.stderr) if stored.returncode else verdict(root, name, **OTHER_MACHINE)
+        print(f"{colour:<7} {name}: {message}", flush=True)
+        good += colour == "passed"
+    print(f"\n{good} of {len(chosen)} scripts record, and pass with another instruction set and thread count.")
+    return good == len(chosen)
+
+
+def tried(root: Path, edit: Edit) -> tuple[str, str]:
+    path = root / edit.file
+    before = path.read_text()
+    if edit.old not in before:
+        sys.exit(f"{path} has no {edit.old!r}. Is it the right commit?")
+    try:
+        path.write_text(before.replace(edit.old, edit.new, 1))
+        colour, message = verdict(root, edit.script, PYTHONDONTWRITEBYTECODE="1")
+    finally:
+        path.write_text(before)
+    if not edit.place:
+        return "quiet" if colour == "passed" else "ALARM", message
+    right = re.search(rf"step \d+, ({edit.place}).*({edit.hint})", message)
+    return "MISSED" if colour != "failed" else "located" if right else "caught", message
+
+
+def edits(root: Path, only: str) -> bool:
+    counts: Counter[str] = Counter()
+    for edit in (*FAULTS, *HARMLESS):
+        if re.search(only, label := f"{edit.script}: {edit.name}"):
+            word, message = tried(root, edit)
+            counts[word] += 1
+            print(f"{word:<7} {label}: {message}", flush=True)
+    caught, harmless = counts["located"] + counts["caught"], counts["quiet"] + counts["ALARM"]
+    print(
+        f"\nOf {caught + counts['MISSED']} faults, {caught} were caught, and {counts['located']} with the right hint."
+    )
+    print(f"Of {harmless} harmless edits, {counts['ALARM']} failed.")
+    return not counts["MISSED"] + counts["ALARM"]
+
+
+def timed(root: Path, only: str) -> bool:
+    print("| script | plain float64, s | replay, s | of the limit |\n|---|---|---|---|")
+    shares = []
+    for name, command in ({name: SCRIPTS[name] for name in ("mnist", "makemore")} | LARGER).items():
+        if re.search(only, name):
+            with tempfile.TemporaryDirectory() as scratch:
+                Path(scratch, "plain.py").write_text(PLAIN)
+                line = command.replace("python ", f"python {scratch}/plain.py ").replace("{out}", scratch)
+                start = time.perf_counter()
+                subprocess.run(["bash", "-c", line], cwd=root, check=True, capture_output=True)
+                plain, start = time.perf_counter() - start, time.perf_counter()
+                traces, problem = Probe(command, root, Path(scratch), "cpu", 4).capture(
+                    [], always=False, if_changed=False
+                )
+                ours = time.perf_counter() - start
+            assert traces, problem
+            shares.append(ours / (1.5 * plain + 5))
+            print(f"| {name} | {plain:.1f} | {ours:.1f} | {shares[-1]:.2f} |", flush=True)
+    return max(shares) <= 1
+
+
+def main() -> None:
+    parts = {"record": record, "edits": edits, "time": timed}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--python", type=Path, default=Path(sys.executable), help="one with the scripts' packages")
+    parser.add_argument("--only", default="", help="a pattern for the cases' names")
+    options = parser.parse_args()
+    for name, (repository, commit) in REPOSITORIES.items():
+        if not (options.folder / name).is_dir():
+            sys.exit(f"{options.folder / name} is missing. It should hold {repository} at {commit}.")
+    os.environ["PATH"] = f"{options.python.absolute().parent}{os.pathsep}{os.environ['PATH']}"
+    write_data(options.folder)
+    sys.exit(not parts[options.part](options.folder.absolute(), options.only))
+
+
+if __name__ == "__main__":
+    main()

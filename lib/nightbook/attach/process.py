@@ -1,0 +1,80 @@
+"""The start of each Python process of a probed command: it is guarded, seeded, and watched once it imports torch."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import random
+import re
+import sys
+import time
+from contextlib import suppress
+from itertools import count
+from typing import Any, NoReturn
+
+from nightbook.attach import trackers
+from nightbook.attach.guard import Guard
+from nightbook.attach.imports import when_imported
+from nightbook.attach.vault import Vault
+
+VARIABLE = "NIGHTBOOK_PROBE"
+_LAUNCHER = re.compile(r"(^|/)(torchrun|accelerate|deepspeed)$|^torch\.distributed\.(run|launch)$")
+
+
+class Process:
+    """It tells the notebook what it saw in a file of its own, in `folder`."""
+
+    def __init__(self, folder: str, steps: int, float64: bool, jitter_seed: int | None, parent: int) -> None:
+        self.folder, self.steps, self.float64, self.jitter_seed = folder, steps, float64, jitter_seed
+        self._parent = parent
+
+    def tell(self, **news: Any) -> None:
+        path = os.path.join(self.folder, f"{os.getpid()}.news")
+        with open(f"{path}.draft", "w") as draft:
+            json.dump(news, draft)
+        os.replace(f"{path}.draft", path)
+
+    def halt(self, **news: Any) -> NoReturn:
+        """It waits to be killed. If it ended, other ranks would crash, and a shell would go on to its next command."""
+        self.tell(**news, halted=True)
+        with suppress(ProcessLookupError):
+            while os.path.exists(self.folder):
+                os.kill(self._parent, 0)
+                time.sleep(0.2)
+        os._exit(1)
+
+    def attach(self, torch: Any) -> None:
+        torch.manual_seed(_rank())
+        try:
+            command = importlib.import_module("nightbook.probes.command")
+            command.watch(self)
+        except Exception as error:
+            python = ".".join(map(str, sys.version_info[:2]))
+            self.halt(
+                problem=f"Replay cannot attach to torch {torch.__version__} under Python {python} ({error!r}). "
+                "It needs NumPy, Python 3.10 and torch 2.11, or later ones."
+            )
+
+
+def begin() -> None:
+    process = Process(**json.loads(os.environ[VARIABLE]))
+    Guard(Vault(process.folder)).install()
+    trackers.silence(process.folder)
+    if not any(map(_LAUNCHER.search, getattr(sys, "orig_argv", [])[:3])):
+        random.seed(_rank())
+        when_imported("numpy.random", _seed_numpy)
+        when_imported("torch", process.attach)
+
+
+def _rank() -> int:
+    """Ranks that seed nothing draw other numbers, as they would by themselves."""
+    spawned = getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)
+    number = re.search(r"-(\d+)$", getattr(spawned, "name", ""))
+    return int(os.environ.get("RANK") or (number[1] if number else 0))
+
+
+def _seed_numpy(module: Any) -> None:
+    module.seed(_rank())
+    seeds = count(_rank() << 32)
+    module.bit_generator.randbits = lambda bits: next(seeds)  # for generators that are given no seed

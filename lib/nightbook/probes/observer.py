@@ -1,0 +1,209 @@
+"""Watching a training that we did not write: its models, loss functions, backward passes and steps."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from nightbook.probes import private
+from nightbook.probes.private import Args, Kwargs, around, unobserved, whole
+
+_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
+
+
+class Listener:
+    """What an observer tells of. A model is the outermost module with parameters that is running."""
+
+    def step_begins(self) -> None:
+        """Training goes on, after a step or for the first time."""
+
+    def model_called(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None: ...
+
+    def layer_called(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        """Also for the model itself."""
+
+    def layer_returned(self, layer: nn.Module, output: Any) -> None: ...
+
+    def model_returned(self, model: nn.Module, output: Any) -> None: ...
+
+    def loss_called(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
+        """One of torch's loss functions."""
+
+    def cloned(self, source: Tensor, copy: Tensor) -> None:
+        """Outside any model and any optimizer's step."""
+
+    def backward_begins(self, losses: Sequence[Tensor], scale: float) -> None:
+        """`scale` is what a loss scaler multiplied them by."""
+
+    def backward_ended(self, scale: float) -> None: ...
+
+    def gradients_given(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None: ...
+
+    def stepped(self, before: dict[Tensor, Tensor]) -> None:
+        """`before` has the whole earlier value of each parameter that the step could move."""
+
+
+class Observer(TorchFunctionMode):
+    """A step is one call of an optimizer's `step`. With no optimizer, it is a change of weights after a backward pass.
+
+    What a backward pass computes again, for a checkpoint, is not told.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.listeners: list[Listener] = []
+        self.steps = 0
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._by_hand = True
+        self._thread = threading.get_ident()
+        self._in_model = self._in_backward = self._begun = False
+        self._stepping = 0
+        self._scale = 1.0
+        self._before: dict[Tensor, Tensor] = {}
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for hook in (
+                around(nn.Module, "__init__", self._made),
+                around(nn.Module, "__setstate__", self._made),
+                around(Optimizer, "add_param_group", self._optimizer_made),
+                around(torch.amp.GradScaler, "scale", self._scaled),
+                private.around_module_calls(self._call),
+                private.around_backward(self._backward),
+                register_optimizer_step_pre_hook(self._before_step),
+                register_optimizer_step_post_hook(self._after_step),
+                self,
+            ):
+                hooks.enter_context(hook)
+            yield
+
+    def modules(self) -> list[nn.Module]:
+        """Those that were made, copied or loaded while it watched, and still exist."""
+        found = (reference() for reference in self._modules)
+        return list(dict.fromkeys(module for module in found if module is not None and "_modules" in vars(module)))
+
+    def look_for_step_by_hand(self) -> None:
+        if self._by_hand and self._before:
+            with unobserved():
+                moved = any(not torch.equal(parameter, before) for parameter, before in self._before.items())
+            if moved:
+                self._end_step()
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name.endswith(_LOSSES):
+            self.look_for_step_by_hand()
+            self._tell("loss_called", func, args, kwargs)
+        result = func(*args, **kwargs)
+        if name == "clone" and args and not (self._in_model or self._stepping):
+            self._tell("cloned", args[0], result)
+        return result
+
+    def _tell(self, event: str, *details: Any) -> None:
+        for listener in self.listeners:
+            getattr(listener, event)(*details)
+
+    def _made(self, make: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        make(module, *args, **kwargs)
+        self._modules.append(weakref.ref(module))
+
+    def _optimizer_made(self, add: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        add(optimizer, *args, **kwargs)
+        self.look_for_step_by_hand()
+        self.optimizers.add(optimizer)
+        self._by_hand = False
+
+    def _scaled(self, scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        self._scale = scaler.get_scale()
+        return scaled
+
+    def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        outermost = not self._in_model
+        hidden = self._in_backward or threading.get_ident() != self._thread or private.inside(module) is not module
+        if hidden or (outermost and next(module.parameters(), None) is None):
+            return call(module, *args, **kwargs)  # a loss or a transform by itself is seen through what it feeds
+        if outermost:
+            self.look_for_step_by_hand()
+            if module.training and not private.is_evaluating():
+                self._begin_step()
+            self._tell("model_called", module, args, kwargs)
+        self._in_model, output = True, None
+        self._tell("layer_called", module, args, kwargs)
+        try:
+            output = call(module, *args, **kwargs)
+            return output
+        finally:
+            self._in_model = not outermost
+            self._tell("layer_returned", module, output)
+            if outermost:
+                self._tell("model_returned", module, output)
+
+    def _backward(self, run: Callable[..., Any], losses: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_backward:
+            return run(losses, *args, **kwargs)
+        tensors, accumulates = private.tensors_in(losses), kwargs.get("accumulate_grad")  # else it is autograd.grad
+        self.look_for_step_by_hand()
+        scale = self._scale
+        if accumulates:
+            self._scale = 1.0
+            self._begin_step()
+            self._tell("backward_begins", tensors, scale)
+        if self._by_hand:
+            with unobserved():
+                self._before |= {leaf: leaf.clone() for leaf in _leaves(tensors) if leaf not in self._before}
+        self._in_backward = True
+        try:
+            result = run(losses, *args, **kwargs)
+        finally:
+            self._in_backward = False
+        if accumulates:
+            self._tell("backward_ended", scale)
+        return result
+
+    def _begin_step(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self._tell("step_begins")
+
+    def _before_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        self._stepping += 1
+        if self._stepping > 1:  # a wrapper, or a subclass, calls another `step`
+            return None
+        self._by_hand = False
+        self._begin_step()
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        values = [whole(parameter) for parameter in parameters]
+        with unobserved():
+            self._before = {parameter: value.clone() for parameter, value in zip(parameters, values, strict=True)}
+        return private.once_gradients_exist(lambda: self._tell("gradients_given", optimizer, parameters), args, kwargs)
+
+    def _after_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+        self._stepping -= 1
+        if not self._stepping:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        before, self._before = self._before, {}
+        self._tell("stepped", before)
+        self.steps += 1
+        self._begun = False
+
+
+def _leaves(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors that a backward pass from `tensors` gives gradients to."""
+    nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        new = dict.fromkeys(source for source, _ in node.next_functions if source and source not in seen)
+        seen.update(new)
+        nodes += new
+    return [node.variable for node in nodes if hasattr(node, "variable")]
