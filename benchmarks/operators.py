@@ -2,6 +2,7 @@
 
 It compares outputs and gradients. Its finds belong in `probes/portable.py`, or else in `ALLOWED` with their reason.
 With `--device cpu` it holds the CPU's vector kernels against its plain ones. It needs expecttest.
+With `--refused` it lists the operators that run in float32, and not under replay.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ from typing import Any
 import torch
 
 from nightbook.probes import private
+from nightbook.probes.conditions import traced
+from nightbook.probes.observer import Observer
 from nightbook.probes.randomness import ServedRandomness, seeded
 from nightbook.probes.ties import settle_ties
 from nightbook.probes.widening import float64
@@ -64,6 +68,32 @@ def sweep(device: str, pattern: str, samples: int) -> Results:
     return results
 
 
+def refused(pattern: str, samples: int) -> None:
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    def error_of(operator: Any, sample: Any, setting: AbstractContextManager[Any]) -> str:
+        try:
+            with setting:
+                outputs = private.tensors_in(operator(sample.input, *sample.args, **sample.kwargs))
+                if smooth := [t for t in outputs if t.requires_grad and t.layout == torch.strided]:
+                    sum(tensor.sum().real for tensor in smooth).backward()
+        except Exception as error:
+            return " ".join(str(error).split())[:100] or repr(error)
+        return ""
+
+    chosen = [
+        one for one in op_db if re.search(pattern, one.full_name) and torch.float32 in one.supported_dtypes("cpu")
+    ]
+    count = 0
+    for operator in chosen:
+        drawn = islice(operator.sample_inputs("cpu", torch.float32, operator.supports_autograd), samples)
+        working = (sample for sample in drawn if not error_of(operator, sample, nullcontext()))
+        if error := next(filter(None, (error_of(operator, one, traced(Observer(), 1)) for one in working)), ""):
+            print(f"{operator.full_name}: {error}")
+            count += 1
+    print(f"\nOf {len(chosen)} operators, replay refuses {count}.")
+
+
 def _gap(ours: list[torch.Tensor] | str, theirs: list[torch.Tensor] | str) -> float:
     if isinstance(ours, str) or isinstance(theirs, str):
         return 0.0 if isinstance(ours, str) else math.inf
@@ -82,8 +112,11 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a pattern for the operators' names")
     parser.add_argument("--samples", type=int, default=8, help="of each operator")
     parser.add_argument("--save", type=Path, help="only store this process's results")
+    parser.add_argument("--refused", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    if options.refused:
+        return refused(options.only, options.samples)
     ours = sweep("cpu", options.only, options.samples)
     if options.save:
         torch.save(ours, options.save)

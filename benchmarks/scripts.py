@@ -9,6 +9,7 @@ import argparse
 import os
 import pickle
 import re
+import shlex
 import struct
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from nightbook.api.probing import Probe
 from nightbook.store import files
 from nightbook.store.summary import Summary
 
+FOLDER = "SCRIPTS_PYTHON_FOLDER"  # a kernel puts its own first on the PATH
 OTHER_MACHINE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "OMP_NUM_THREADS": "2"}
 LARGER = {  # where the steps, and not the start, take the time
     "nanogpt, 11M weights": f"{SCRIPTS['nanogpt']} --n_layer=6 --n_embd=384 --block_size=128 --compile=False",
@@ -84,7 +86,7 @@ def record(root: Path, only: str) -> bool:
     (root / "notebooks").mkdir(exist_ok=True)
     for name in chosen:
         (root / "notebooks" / f"{name}.ipynb").unlink(missing_ok=True)
-        nightbook(root, "new", name, "--command", SCRIPTS[name])
+        nightbook(root, "new", name, "--command", f"PATH={shlex.quote(os.environ[FOLDER])}:$PATH; {SCRIPTS[name]}")
         stored = nightbook(root, "record", name, "--checks", "replay")
         colour, message = ("NOT RECORDED", stored.stderr) if stored.returncode else verdict(root, name, **OTHER_MACHINE)
         print(f"{colour:<7} {name}: {message}", flush=True)
@@ -156,7 +158,8 @@ def main() -> None:
     for name, (repository, commit) in REPOSITORIES.items():
         if not (options.folder / name).is_dir():
             sys.exit(f"{options.folder / name} is missing. It should hold {repository} at {commit}.")
-    os.environ["PATH"] = f"{options.python.absolute().parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ[FOLDER] = str(options.python.absolute().parent)
+    os.environ["PATH"] = os.pathsep.join([os.environ[FOLDER], os.environ["PATH"]])
     write_data(options.folder)
     sys.exit(not parts[options.part](options.folder.absolute(), options.only))
 

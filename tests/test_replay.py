@@ -1,33 +1,18 @@
 """Replay on loops that are not our recipes'."""
 
 import signal
-from datetime import UTC, datetime
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torchvision
-from support import record
+from replaying import checked, stored
 from torch import nn
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
-from nightbook.checks import replay as checks
 from nightbook.probes.replay import capture
-from nightbook.store.baseline import ReplayBaseline
-
-
-def stored(function):
-    trace, problem = capture(lambda _: function(), calibrate=True)
-    assert not problem
-    return ReplayBaseline(recorded=datetime.now(UTC), reason="", parameters={}, trace=trace)
-
-
-def checked(function, baseline):
-    run = record()
-    run.replay, run.replay_problem = capture(lambda _: function())
-    return checks.check(run, baseline)[0]
 
 
 def transformer(warmup=4, accumulate=2, autocast=True, device="cpu", **options):

@@ -77,4 +77,9 @@ def _rank() -> int:
 def _seed_numpy(module: Any) -> None:
     module.seed(_rank())
     seeds = count(_rank() << 32)
-    module.bit_generator.randbits = lambda bits: next(seeds)  # for generators that are given no seed
+
+    def entropy(bits: int) -> int:
+        """For generators that are given no seed. The probes' own ask too, before they take theirs."""
+        return 0 if sys._getframe(1).f_globals.get("__name__", "").startswith("nightbook.") else next(seeds)
+
+    module.bit_generator.randbits = entropy

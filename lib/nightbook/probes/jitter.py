@@ -13,7 +13,7 @@ from nightbook.probes.private import Args, Call, Kwargs, is_mutating, map_tensor
 
 # The operators whose last bits depend on the kernel: sums, and functions that are approximated.
 _INEXACT = re.compile(
-    r"conv|mm$|mv$|dot$|norm|softmax|loss|entropy|sum$|mean$|var|std|avg_pool|upsample|sampler|embedding_dense|attention"
+    r"conv|mm$|mv$|dot$|norm|softmax|(?<!multilabel_margin_)loss|entropy|sum$|mean$|var|std|avg_pool|upsample|sampler|embedding_dense|attention"
     r"|tanh(?<!hardtanh)|sigmoid|gelu|silu|mish|^elu|softplus|erf|^exp(m1)?$|^log(1p|2|10)?$|pow|sqrt|^sin$|^cos$|rnn|lstm|gru"
 )
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "addcmul", "addcdiv", "lerp"}

@@ -44,6 +44,9 @@ class Operators(TorchDispatchMode):
                 result = func.decompose(*args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
+        if in_backward():  # a function mode is for the Python code of a backward pass, and not for torch's own casts
+            with torch._C.DisableTorchFunction():
+                return self._handle(func, args, kwargs or {})
         return self._handle(func, args, kwargs or {})
 
 

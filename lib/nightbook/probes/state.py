@@ -28,7 +28,8 @@ class State:
     def note_copy(self, source: Tensor, copy: Tensor) -> None:
         """An average may be a plain list of cloned weights."""
         if type(copy) is Tensor and copy.dtype == torch.float64 and copy.layout == torch.strided:
-            self._copies.append((weakref.ref(copy.untyped_storage()), source.data_ptr()))
+            self._copies.append((reference := weakref.ref(copy.untyped_storage()), source.data_ptr()))
+            self._changed(reference, _all_of(copy.untyped_storage()))
 
     def note_step(self, parameters: Iterator[Tensor]) -> None:
         """What an optimizer moves is no change of state."""
@@ -53,11 +54,10 @@ class State:
             own = {private.local(weight).data_ptr(): name for weight, name in self._names.parameters.items()}
             held = {private.local(w).data_ptr() for m in self._modules() for w in self._names.own_parameters(m)}
         for reference, source in self._copies:
-            if (storage := reference()) is not None and source in own and storage.data_ptr() not in held:
-                with private.unobserved():
-                    copy = torch.empty(0, dtype=torch.float64, device=storage.device).set_(storage)
-                if reading := self._changed(reference, copy):
-                    yield "state", f"a copy of {own[source]}", reading
+            if (storage := reference()) is None or source not in own or storage.data_ptr() in held:
+                continue
+            if reading := self._changed(reference, _all_of(storage)):
+                yield "state", f"a copy of {own[source]}", reading
 
     def _changed(self, key: Hashable, tensor: Tensor) -> Reading | None:
         if nn.parameter.is_lazy(tensor):
@@ -67,3 +67,8 @@ class State:
         size, dot = self._last.get(key, (None, 0.0))
         self._last[key] = part.numel(), reading.dot
         return reading if size == part.numel() and abs(reading.dot - dot) > _STILL * reading.norm else None
+
+
+def _all_of(storage: torch.UntypedStorage) -> Tensor:
+    with private.unobserved():
+        return torch.empty(0, dtype=torch.float64, device=storage.device).set_(storage)

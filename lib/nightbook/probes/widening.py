@@ -118,7 +118,7 @@ def _takes_bytes(name: str, args: Args, kwargs: Kwargs) -> bool:
     if name == "view":
         return isinstance(kwargs.get("dtype", args[-1]), torch.dtype)
     if name == "empty":  # torch.load makes this, and then gives it the file's bytes
-        return args == ((0,),) and kwargs.keys() >= {"dtype", "device"}
+        return args == ((0,),) and kwargs.keys() - {"requires_grad"} == {"dtype", "device"}
     return name == "asarray" and bool(args) and isinstance(args[0], bytes | bytearray | memoryview)
 
 

@@ -1,0 +1,22 @@
+"""Recording and checking a function's trace, with no notebook."""
+
+from datetime import UTC, datetime
+
+from support import record
+
+from nightbook.checks import replay as checks
+from nightbook.probes.replay import capture
+from nightbook.store.baseline import ReplayBaseline
+from nightbook.store.trace import METHOD, Trace
+
+
+def stored(function, method=METHOD):
+    trace, problem = capture(lambda _: function(), [Trace(method=method, draws=0, sections=[])], calibrate=True)
+    assert not problem, problem
+    return ReplayBaseline(recorded=datetime.now(UTC), reason="", parameters={}, trace=trace)
+
+
+def checked(function, baseline):
+    run = record()
+    run.replay, run.replay_problem = capture(lambda _: function(), baseline.traces)
+    return checks.check(run, baseline)[0]

@@ -1,0 +1,201 @@
+"""Unchanged commands replay: under torchrun too, and with no harm to weights or trackers."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+from support import alive, pids_in
+
+from nightbook.api.probing import Probe
+from nightbook.checks.hints import describe
+from nightbook.checks.traces import first_change
+from nightbook.errors import NightbookError
+
+TORCHRUN = "torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+TRAIN = """
+import os, sys, numpy as np, torch, helper
+open("pids", "a").write(f"{os.getpid()} ")
+model, data = torch.nn.Linear(4, 1), np.random.default_rng()
+optimizer = torch.optim.SGD(model.parameters(), lr=helper.LR)
+for step in range(int(sys.argv[1])):
+    optimizer.zero_grad()
+    loss = model(torch.from_numpy(data.normal(size=(8, 4))).float()).square().mean()
+    loss.backward()
+    optimizer.step()
+    print(f"step {step} loss {loss.item()}")
+"""
+RANKS = """
+import os, sys, torch, torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+way = sys.argv[1]
+open("pids", "a").write(f"{os.getpid()} ")
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = plain = torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Dropout(0.1), torch.nn.Linear(7, 3))
+if way == "fsdp":
+    for part in (model[0], model):
+        fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+else:
+    model = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+torch.manual_seed(1 + dist.get_rank())
+while True:
+    (plain if way == "bypassed" else model).train()(torch.randn(8, 4)).square().mean().backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+    optimizer.zero_grad()
+    with torch.no_grad():
+        model.eval()(torch.randn(8, 4))
+"""
+
+
+def replayed(project, command, calibrate=False):
+    probe = Probe(command, project.root, project.root, "cpu", 3)
+    traces, problem = probe.capture([], always=calibrate, if_changed=False)
+    assert not problem
+    return traces
+
+
+@pytest.fixture
+def script(project):
+    project.write("src/train.py", TRAIN)
+    project.write("tools/helper.py", "LR, __version__ = 0.1, '1.0'")
+    return project
+
+
+def test_a_shell_line_in_another_python_records_and_gates(script):
+    other = script.root / "other"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", other], check=True)
+    (site,) = other.glob("lib/*/site-packages")
+    for path in Path(sysconfig.get_path("purelib")).iterdir():  # it has torch, and nothing that only Nightbook needs
+        if not path.name.lower().startswith(("pydantic", "wrapt", "psutil", "nightbook")) and path.suffix != ".pth":
+            (site / path.name).symlink_to(path)
+    script.write("tools/sitecustomize.py", "open('customized', 'w').close()")
+    line = "cd src && PYTHONPATH=../tools ../other/bin/python -B train.py"
+    script("new", "job", "--command", "exit 9", "--miniature", f"{line} 1000000 && touch went-on")
+    script("record", "--checks", "replay")
+    script("run", "--checks", "replay", env={"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": "2"})
+    assert "of 4 float64 steps match" in script.verdicts()["job"].checks[-4].message
+    script.write("tools/helper.py", "LR, __version__ = 0.101, '1.1'")
+    assert "lr is 0.101, and was 0.1" in script("run", "--checks", "replay", code=1)
+    assert "the command's helper 1.0 -> 1.1" in script.verdicts()["job"].changes
+    assert (script.root / "src" / "customized").exists()
+    assert not (script.root / "src" / "went-on").exists()
+    assert not alive(pids_in(script.root / "src" / "pids"))
+
+
+def test_ddp_and_fsdp2_give_each_rank_the_same_trace(project):
+    project.write("ranks.py", RANKS)
+    project("new", "job", "--command", f"{TORCHRUN} ranks.py fsdp")
+    project("record", "--checks", "replay")
+    project("run", "--checks", "replay", "-p", "command", f"{TORCHRUN} ranks.py ddp")
+    found = {check.name: check.outcome for check in project.verdicts()["job"].checks if check.kind == "replay"}
+    assert found == {"trace": "pass", "trace of rank 1": "pass"}
+    said = project("run", "--checks", "replay", "-p", "command", f"{TORCHRUN} ranks.py bypassed", code=1)
+    assert "rank 0: step 0, gradient of 2.weight" in " ".join(said.split())
+    assert not alive(pids_in(project.root / "pids"))
+
+
+SAVES = """
+import os, pathlib, pickle, shutil, numpy, safetensors.torch
+state = model.state_dict()
+for name in ("model.pt", "no-suffix", "fresh.pt"):
+    torch.save(state, name)
+    assert torch.equal(torch.load(name, mmap=True)["weight"], model.weight)
+safetensors.torch.save_file(state, "last/model.safetensors")
+assert torch.equal(safetensors.torch.load_file("last/model.safetensors")["weight"], model.weight)
+pathlib.Path("last/config.json").write_text("{}")
+shutil.copyfile("fresh.pt", "best.pth.tar")
+torch.save(state, "draft")
+os.replace("draft", "atomic.ckpt")
+assert torch.equal(torch.load("atomic.ckpt")["weight"], model.weight)
+os.rename("rotated.pt", "rotated.pt.1")
+with open("pickled", "wb") as file:
+    pickle.dump(state, file)
+numpy.save("array", numpy.zeros(3))
+torch.jit.script(model).save("scripted.pt")
+os.remove("old.pt")
+shutil.rmtree("last")
+os.makedirs("last")
+os.makedirs("runs-2/checkpoint")
+torch.save(state, "runs-2/checkpoint/model.pt")
+pathlib.Path("runs-2/checkpoint/state.json").write_text("{}")
+pathlib.Path("notes.txt").write_text("done")
+"""
+
+
+def test_no_file_of_weights_is_replaced_or_left_behind(script):
+    folder = script.root / "src"
+    script.write("src/train.py", TRAIN + SAVES)
+    script.write("src/last/config.json", '{"size": 1}')
+    names = (
+        "model.pt no-suffix last/model.safetensors best.pth.tar atomic.ckpt rotated.pt pickled array.npy scripted.pt"
+    )
+    for name in [*names.split(), "old.pt", "copied.pt", "moved.pt"]:
+        torch.save({"name": name}, folder / name)
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    script.write("go.sh", "cd src; export PYTHONPATH=../tools; python -B train.py 2")
+    after = (
+        "cd src && cp fresh.pt copied.pt && cp fresh.pt spare.pt && mv fresh.pt moved.pt && rm -r last && mkdir last"
+    )
+    (trace,) = replayed(script, f"bash go.sh && {after}")
+    assert trace.steps == 2
+    found = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    assert {path.name for path in found.keys() - before.keys()} == {"pids", "notes.txt"}
+    assert {path: found.get(path) for path in before} == before
+    assert not (folder / "runs-2").exists()
+
+
+def test_trackers_are_silenced_also_where_the_script_names_them(script):
+    script.write("tools/wandb.py", "def init(mode=None): open('wandb', 'w').write(mode)")
+    script.write("tools/mlflow.py", "def set_tracking_uri(uri): open('mlflow', 'w').write(uri)")
+    start = "import wandb, mlflow\nwandb.init(mode='online')\nmlflow.set_tracking_uri('http://team.invalid')\n"
+    script.write("src/train.py", f"{start}{TRAIN}assert os.environ['WANDB_MODE'] == 'disabled'")
+    replayed(script, "WANDB_MODE=online PYTHONPATH=tools python src/train.py 1")
+    assert (script.root / "wandb").read_text() == "disabled"
+    assert (script.root / "mlflow").read_text().startswith(f"file://{script.root}")
+
+
+def test_each_training_of_a_shell_line_has_a_trace(script):
+    line = "export PYTHONPATH=tools; python src/train.py 1 && python src/train.py {}"
+    traces = replayed(script, line.format(9))
+    assert [(trace.name, trace.steps) for trace in traces] == [("command", 1), ("command#2", 3)]
+    shorter = first_change(traces, replayed(script, line.format(2)))
+    assert "this run makes 2 optimizer steps, and the baseline 3" in describe(shorter)
+
+
+def test_a_command_that_is_not_pytorch_skips_replay_and_is_stopped_early(project):
+    loop = "import itertools, time\nfor step in itertools.count():\n print(f'step {step} loss {1 / (step + 1)}')\n"
+    project.write("train.py", f"{loop} time.sleep(0.01)")
+    project("new", "job", "--command", "python train.py")
+    assert "does not train with PyTorch" in " ".join(project("run", "--checks", "replay", code=4).split())
+
+
+def test_a_scripts_own_crash_is_an_error_and_one_in_float64_a_refusal(script):
+    command = "PYTHONPATH=tools python src/train.py 2"
+    script.write("src/train.py", TRAIN.replace("Linear(4, 1)", "Linear(5, 1)"))
+    with pytest.raises(NightbookError, match=r"(?s)ended with status 1.*cannot be multiplied"):
+        replayed(script, command)
+    script.write("src/train.py", TRAIN.replace(".float())", ".float().view(torch.int32).sign().float())"))
+    traces, problem = Probe(command, script.root, script.root, "cpu", 3).capture([], always=False, if_changed=False)
+    assert (traces, "In float64, linear fails at train.py:8" in problem) == ([], True), problem
+
+
+def test_a_verdict_names_a_package_that_only_a_helper_imports(project):
+    def install(version):
+        for old in project.root.glob("site/*.dist-info"):
+            os.rename(old, old.with_name("gone"))
+        project.write(f"site/deep_thing-{version}.dist-info/RECORD", "deep.py,,\n")
+
+    project.write("site/deep.py", "")
+    project.write("notebooks/helper.py", f"import sys\nsys.path.append({str(project.root / 'site')!r})\nimport deep")
+    project.recipe("toy", "import helper", 'run.result(error=level + seed / 1000, better="lower")')
+    install("1.0")
+    project("record", "--runs", 1, "--checks", "quality")
+    install("2.0")
+    project("run", "--checks", "quality")
+    assert project.verdicts()["toy"].changes == ["deep 1.0 -> 2.0"]
