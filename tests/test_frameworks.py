@@ -1,5 +1,8 @@
 """Other frameworks, as docs/writing-a-recipe.md shows them. Install them, then: make test ARGS="-m frameworks" """
 
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
 import pytest
 
 pytestmark = pytest.mark.frameworks
@@ -48,6 +51,29 @@ def train(steps):
 run.replay(train, 3)
 train(60)
 """
+LORA = """
+import sys, peft, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=float(sys.argv[2]), lora_dropout=0.1))
+rows = [{"input_ids": words, "labels": words} for words in torch.randint(1000, (64, 8))]
+options = transformers.TrainingArguments(sys.argv[1], per_device_train_batch_size=2, save_steps=1, logging_steps=1)
+transformers.Trainer(model, options, train_dataset=rows).train()
+"""
+TRACKED = """
+import sys, mlflow, torch, wandb
+wandb.init(project="team", mode="online", settings=wandb.Settings(base_url=sys.argv[1]))
+mlflow.set_tracking_uri(sys.argv[1])
+mlflow.set_experiment("team")
+client, model = mlflow.MlflowClient(sys.argv[1]), torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+with mlflow.start_run() as started:
+    for step in range(9):
+        (loss := model(torch.randn(4, 2)).square().mean()).backward()
+        optimizer.step()
+        wandb.log({"loss": loss.item()})
+        mlflow.log_metric("loss", loss.item())
+        client.log_metric(started.info.run_id, "again", loss.item())
+"""
 JAX = """
 import jax
 weights, gradient = jax.random.normal(jax.random.key(seed), (50,)), jax.jit(jax.value_and_grad(lambda w: (w**2).mean()))
@@ -83,6 +109,31 @@ def test_a_trainers_loop_is_logged_and_replayed(project, loop):
     output = project("run", "--checks", "replay", "-p", "level", 1.001, code=1)
     assert "step 0, update of" in output
     assert "0.1% larger" in output
+
+
+def test_a_pretrained_model_with_lora_replays_as_a_command(project):
+    project.write("tune.py", LORA)
+    project("new", "job", "--command", "python tune.py {out} 8")
+    project("record", "--checks", "replay")
+    project("run", "--checks", "replay", env={"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": "2"})
+    said = project("run", "--checks", "replay", "-p", "command", "python tune.py {out} 8.01", code=1)
+    assert "step 0, gradient of base_model.model.transformer.h.5.attn.c_attn.lora_B" in said
+
+
+def test_the_real_trackers_send_nothing(project):
+    heard = []
+
+    class Tracker(BaseHTTPRequestHandler):
+        def parse_request(self):
+            heard.append(self.raw_requestline)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Tracker) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        project.write("train.py", TRACKED)
+        project("new", "job", "--command", f"python train.py http://127.0.0.1:{server.server_port}")
+        project("record", "--checks", "replay")
+        server.shutdown()
+    assert heard == []
 
 
 def test_jax(project):
