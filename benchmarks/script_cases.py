@@ -17,7 +17,7 @@ _TIMM = (
     "train.py --data-dir ../data/images --model test_resnet --num-classes 4 --img-size 32 -b 8 --epochs 2 --device cpu"
     " --warmup-epochs 0 --lr 0.05 --model-ema --model-ema-decay 0.9 --mixup 0.2 --clip-grad 1 --output {out}"
 )
-_RANKS = "torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+_FABRIC_FOLDER = "pytorch-lightning/examples/fabric/image_classifier"
 SCRIPTS = {
     "mnist": "cd examples/mnist && python main.py --batch-size 32 --test-batch-size 32",
     "vae": "cd examples/vae && mkdir -p results && python main.py --batch-size 32",
@@ -29,8 +29,8 @@ SCRIPTS = {
     "adder": "cd minGPT && PYTHONPATH=. python projects/adder/adder.py --data.ndigit=1 --trainer.batch_size=8",
     "makemore": "cd makemore && python makemore.py -i ../data/names.txt -o {out} --n-layer 2 --n-embd 32",
     "timm": f"cd pytorch-image-models && python {_TIMM}",
-    "timm_ddp": f"cd pytorch-image-models && {_RANKS} {_TIMM}",
-    "fabric": "cd pytorch-lightning/examples/fabric/image_classifier && python train_fabric.py --batch-size 32",
+    "fabric": f"cd {_FABRIC_FOLDER} && python train_fabric.py --batch-size 32",
+    "fabric_ddp": f"cd {_FABRIC_FOLDER} && fabric run --accelerator cpu --devices 2 train_fabric.py --batch-size 16",
     "lightning": "cd pytorch-lightning/examples/pytorch/bug_report && python bug_report_model.py",
     "dqn": "cd cleanrl && PYTHONPATH=. python cleanrl/dqn.py --learning-starts 4 --train-frequency 1 --batch-size 8"
     " --target-network-frequency 2 --tau 0.5",
@@ -54,7 +54,7 @@ _GPT, _TRAIN = "nanoGPT/model.py", "nanoGPT/train.py"
 _MNIST, _VAE, _GAN = (f"examples/{name}/main.py" for name in ("mnist", "vae", "dcgan"))
 _WORDS, _MIN, _MORE = "examples/word_language_model/main.py", "minGPT/mingpt/trainer.py", "makemore/makemore.py"
 _TIMM_TRAIN, _DQN, _PPO = "pytorch-image-models/train.py", "cleanrl/cleanrl/dqn.py", "cleanrl/cleanrl/ppo.py"
-_FABRIC = "pytorch-lightning/examples/fabric/image_classifier/train_fabric.py"
+_FABRIC = f"{_FABRIC_FOLDER}/train_fabric.py"
 _BORING = "pytorch-lightning/examples/pytorch/bug_report/bug_report_model.py"
 
 FAULTS = [
@@ -102,7 +102,8 @@ FAULTS = [
          "(state|buffer) of ModelEma", "averages"),
     Edit("timm", "the average's decay", _TIMM_TRAIN, "decay=args.model_ema_decay", "decay=0.5",
          "(state|buffer) of ModelEma", "averages"),
-    Edit("timm_ddp", "no set_epoch", _TIMM_TRAIN, "loader_train.sampler.set_epoch(epoch)", "pass", "input", "data"),
+    Edit("fabric_ddp", "ranks share their samples", _FABRIC, "test_loader)\n\n    model",
+         "test_loader, use_distributed_sampler=False)\n\n    model", "input", "data"),
     Edit("fabric", "no zero_grad", _FABRIC, "optimizer.zero_grad()", "pass", "gradient", "left from the last step"),
     Edit("lightning", "lr 1% higher", _BORING, "lr=0.1", "lr=0.101", "update", "lr is 0.101, and was 0.1"),
     Edit("dqn", "the target moves the other way", _DQN, "(1.0 - args.tau)", "(1.0 + args.tau)", "state", "averages"),
