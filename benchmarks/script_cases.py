@@ -98,7 +98,7 @@ FAULTS = [
          "forward .*h.0.attn", "between transformer.h.0.attn.c_attn and"),
     Edit("makemore", "another beta", _MORE, "betas=(0.9, 0.99)", "betas=(0.9, 0.999)", "update", "betas is"),
     Edit("makemore", "padding is learnt", _MORE, "y[len(ix)+1:] = -1", "pass", "input targets", "data"),
-    Edit("timm", "the average stands still", _TIMM_TRAIN, "model_ema.update(model, step=num_updates)", "pass",
+    Edit("timm", "the average stands still", _TIMM_TRAIN, "task.update_ema(step=num_updates)", "pass",
          "(state|buffer) of ModelEma", "averages"),
     Edit("timm", "the average's decay", _TIMM_TRAIN, "decay=args.model_ema_decay", "decay=0.5",
          "(state|buffer) of ModelEma", "averages"),

@@ -6,13 +6,14 @@ from nightbook.errors import NightbookError, RunFailed
 
 if TYPE_CHECKING:
     from nightbook.api.run import Run
-    from nightbook.api.script import replay_script, run_script
+    from nightbook.api.script import audit_script, replay_script, run_script
     from nightbook.api.start import start
     from nightbook.logs import read_log
 
-__all__ = ["NightbookError", "Run", "RunFailed", "read_log", "replay_script", "run_script", "start"]
+__all__ = ["NightbookError", "Run", "RunFailed", "audit_script", "read_log", "replay_script", "run_script", "start"]
 
 _HOMES = {
+    "audit_script": "nightbook.api.script",
     "read_log": "nightbook.logs",
     "replay_script": "nightbook.api.script",
     "run_script": "nightbook.api.script",

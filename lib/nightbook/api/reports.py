@@ -3,15 +3,15 @@
 import difflib
 from collections.abc import Callable, Hashable, Mapping
 from functools import reduce
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from nightbook.checks.health import diagnoses
 from nightbook.checks.parity import differs
 from nightbook.errors import UsageError
-from nightbook.store.record import Expectation, Limited, Metric, RunRecord, TensorError
+from nightbook.store.record import Expectation, Finding, FindingOutcome, Limited, Metric, RunRecord, TensorError
 from nightbook.store.trace import Trace
 
-Field = Literal["metrics", "expectations", "parity"]
+Field = Literal["metrics", "expectations", "parity", "findings"]
 
 
 class Reports:
@@ -35,7 +35,7 @@ class Reports:
         self._places[owner, name] = None if held or self._places.get((owner, name), place) is None else place
         self._fill("metrics", name)
 
-    def add(self, owner: Hashable, field: Field, name: str, report: Expectation | list[TensorError]) -> None:
+    def add(self, owner: Hashable, field: Field, name: str, report: Expectation | Finding | list[TensorError]) -> None:
         by_owner = self._reports.setdefault((field, name), {})
         by_owner[owner] = _MERGE[field](by_owner[owner], report) if owner in by_owner else report
         self._fill(field, name)
@@ -114,6 +114,7 @@ _MERGE: dict[Field, Callable[[Any, Any], Any]] = {
     "metrics": _merged_metrics,
     "expectations": lambda old, new: new if old.holds else old,
     "parity": _merged_parity,
+    "findings": lambda old, new: min(new, old, key=lambda finding: get_args(FindingOutcome).index(finding.outcome)),
 }
 
 

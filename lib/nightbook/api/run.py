@@ -5,8 +5,9 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
 from importlib import import_module
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,14 +21,15 @@ from nightbook.machine import environment
 from nightbook.machine.load import LoadMeter
 from nightbook.store import files
 from nightbook.store.job import Job
-from nightbook.store.record import RECORD_FILE, Better, Curve, Expectation, Metric, RunRecord, Step
+from nightbook.store.record import RECORD_FILE, Better, Curve, Expectation, Finding, Kind, Metric, RunRecord, Step
 from nightbook.store.roles import Resource
 from nightbook.store.secrets import Redactor
 from nightbook.store.summary import RecipeVerdict
-from nightbook.store.trace import Trace
+from nightbook.store.trace import MAX_STEPS, Trace
 
 if TYPE_CHECKING:
     from nightbook.api.probing import Probe
+    from nightbook.api.watched_function import Function
     from nightbook.probes.first_tracer import FirstTracer
     from nightbook.probes.tracer import Tracer
 
@@ -68,7 +70,7 @@ class Run:
         self._reports, self._curves = self._host.attach(record)
         self._hide = Redactor(os.environ, record.parameters)
         record.parameters = self._hide(record.parameters)
-        self._tracer: Callable[[dict[str, Any]], None] | None = None  # during a replay, it takes what is logged
+        self._tracer: Callable[[dict[str, Any]], None] | None = None  # under a probe, it takes what is logged
         self._load = LoadMeter()
         self._began = time.monotonic()
         self._logged: list[float] = []  # when the first and the latest value were logged
@@ -222,12 +224,8 @@ class Run:
         from nightbook.probes import replay
 
         def traced(tracer: "Tracer | FirstTracer | None") -> None:
-            self._tracer, self._hurry_until = tracer.logged if tracer else lambda values: None, 0.0
-            try:
-                with self._host.seed_zero():
-                    function(*args, **kwargs)
-            finally:
-                self._tracer = None
+            with self._diverted(tracer.logged if tracer else lambda values: None):
+                function(*args, **kwargs)
 
         self._backend.verify()
         trace, problem = replay.capture(
@@ -258,6 +256,76 @@ class Run:
             self.record.parity_notes[name] = " ".join(found.notes)
             self._save()
             self._reported()
+
+    def audit(
+        self,
+        function: Callable[..., object],
+        /,
+        *args: Any,
+        steps: int = 10,
+        allow: Mapping[str, str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Watch `function(*args, **kwargs)` train as it is written, for `steps` optimizer steps, and look for bugs.
+
+        The function is then stopped, so it may be the real training. `allow` has a reason for each finding that is
+        intended, by the name of its rule, its tensor or its module.
+        """
+        from nightbook.api import auditing
+
+        self.examine("audit", lambda: auditing.audit(self._aside(partial(function, *args, **kwargs)), steps, allow))
+
+    def same(
+        self, name: str, first: Callable[[], object], second: Callable[[], object], /, *, steps: int = MAX_STEPS
+    ) -> None:
+        """Require that two functions, which each build and train a model, give the same gradients and updates.
+
+        They run in float64, for at most `steps` optimizer steps. If they make none, what they return is compared.
+        """
+        from nightbook.api import sameness
+
+        if not (callable(first) and callable(second)):
+            raise UsageError(
+                'run.same takes two functions, as in: run.same("name", lambda: train(1), lambda: train(4))'
+            )
+        self.examine("same", lambda: [sameness.compare(name, self._aside(first), self._aside(second), steps)])
+
+    def independent(
+        self,
+        name: str,
+        model: Callable[..., Any],
+        /,
+        *inputs: Any,
+        changed: Any,
+        kept: Any,
+        of: int | str | None = None,
+        output: int | str | None = None,
+        **keywords: Any,
+    ) -> None:
+        """Require that the part `kept` of the model's output does not depend on the part `changed` of an input.
+
+        Both are indices, such as `np.s_[:, 8:]` or a boolean mask. `of` is the input's position or keyword, and
+        `output` the output's. By default, each is the first tensor.
+        """
+
+        def find() -> list[Finding]:
+            from nightbook.probes import independence
+
+            outcome, message = independence.examine(model, inputs, keywords, changed, kept, of, output)
+            return [Finding(kind="independence", name=name, outcome=outcome, message=f"{name}: {message}")]
+
+        self.examine("independence", find)
+
+    def examine(self, kind: Kind, find: Callable[[], list[Finding]]) -> None:
+        """Take what `find` finds, if its kind of check was asked for."""
+        if kind in self.record.kinds and not self._tracer:
+            self._host.progress(kind)
+            self._backend.verify()
+            for finding in find():
+                finding.message = self._hide(finding.message)
+                self._reports.add(self._host.owner, "findings", f"{kind}: {finding.name}", finding)
+            self._save()
+            self._reported(real_work=False)
 
     def progress(self, line: str) -> None:
         """Say what the notebook is doing, on the runner's terminal."""
@@ -301,6 +369,25 @@ class Run:
         self._add_default_speed()
         self.record.load = self._load.read()
         self._conclude("finished")
+
+    def _aside(self, function: Callable[[], object]) -> "Function":
+        """For a probe to run. What it reports is no part of this run."""
+        from nightbook.api.watched_function import Function
+
+        def quiet() -> object:
+            with self._diverted(lambda values: None):
+                return function()
+
+        return Function(quiet)
+
+    @contextmanager
+    def _diverted(self, take: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+        self._tracer, self._hurry_until = take, 0.0
+        try:
+            with self._host.seed_zero():
+                yield
+        finally:
+            self._tracer = None
 
     def _take_curves(self, loss: str, curves: dict[str, Curve]) -> None:
         self.record.loss = loss

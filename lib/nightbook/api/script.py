@@ -1,18 +1,20 @@
 """An unchanged script as a recipe: its output is read as a log, and becomes the run's curves and metrics."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from nightbook.api import auditing
 from nightbook.api.command import execute, filled
 from nightbook.api.probing import Probe
 from nightbook.api.run import Run
+from nightbook.api.watched_command import Command
 from nightbook.errors import NightbookError, UsageError
 from nightbook.logs.reading import Reader
-from nightbook.store.record import Better
+from nightbook.store.record import FURTHER_KINDS, Better
 from nightbook.store.trace import MAX_STEPS
 
-OUTPUT_FILE = "output.log"
+OUTPUT_FILE, AUDIT_FILE = "output.log", "audit.log"
 MIN_GATED_SECONDS = 1.0
 
 
@@ -28,6 +30,16 @@ def replay_script(run: Run, command: str, *, steps: int = 4) -> None:
         run.adopt_replay(Probe(command, run.suite, run.folder, run.device, steps))
 
 
+def audit_script(
+    run: Run, command: str, *, steps: int = auditing.STEPS, allow: Mapping[str, str] | None = None
+) -> None:
+    """Audit the first `steps` optimizer steps of the shell `command`. It is guarded and stopped as in a replay."""
+    _require(command)
+    run.examine(
+        "audit", lambda: auditing.audit(Command(command, run.suite, run.folder / AUDIT_FILE, run.device), steps, allow)
+    )
+
+
 def run_script(
     run: Run, command: str, *, loss: str = "", pattern: str = "", higher: Sequence[str] = (), lower: Sequence[str] = ()
 ) -> None:
@@ -38,6 +50,9 @@ def run_script(
     `higher` and `lower` gate, in that direction.
     """
     _require(command)
+    if run.record.findings and set(run.record.kinds) <= {"health", "replay", *FURTHER_KINDS}:
+        run.record.trained = False  # all that was asked for is done
+        return
     better: dict[str, Better] = {**dict.fromkeys(higher, "higher"), **dict.fromkeys(lower, "lower")}
     reader = Reader(loss or None, pattern or None, better)
     line, variables = filled(command, run.seed, run.device, run.folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import json
 import os
@@ -9,7 +10,7 @@ import random
 import re
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import count
 from typing import Any, NoReturn
 
@@ -17,22 +18,28 @@ from nightbook.attach import trackers
 from nightbook.attach.guard import Guard
 from nightbook.attach.imports import when_imported
 from nightbook.attach.vault import Vault
+from nightbook.errors import Unreplayable
 
 VARIABLE = "NIGHTBOOK_PROBE"
 _LAUNCHER = re.compile(r"(^|/)(torchrun|accelerate|deepspeed)$|^torch\.distributed\.(run|launch)$")
+_FOREVER = ExitStack()
+
+News = dict[str, Any]  # from one process
 
 
 class Process:
-    """It tells the notebook what it saw in a file of its own, in `folder`."""
+    """It tells what its `probe` saw in a file of its own, in `folder`. The probe is replay, audit, same or none."""
 
-    def __init__(self, folder: str, steps: int, float64: bool, jitter_seed: int | None, parent: int) -> None:
-        self.folder, self.steps, self.float64, self.jitter_seed = folder, steps, float64, jitter_seed
+    def __init__(
+        self, folder: str, parent: int, probe: str, steps: int, jitter_seed: int | None = None, dropout: bool = True
+    ) -> None:
+        self.folder, self.probe, self.steps, self.jitter_seed, self.dropout = folder, probe, steps, jitter_seed, dropout
         self._parent = parent
 
     def tell(self, **news: Any) -> None:
         path = os.path.join(self.folder, f"{os.getpid()}.news")
         with open(f"{path}.draft", "w") as draft:
-            json.dump(news, draft)
+            json.dump({**news, "pid": os.getpid(), "program": sys.argv[0]}, draft)
         os.replace(f"{path}.draft", path)
 
     def halt(self, **news: Any) -> NoReturn:
@@ -44,17 +51,49 @@ class Process:
                 time.sleep(0.2)
         os._exit(1)
 
+    def steps_before(self) -> int:
+        """For `same`, steps count on from the processes that trained before this one."""
+        earlier = [news for news in heard(self.folder) if news.get("rank") == 0] if self.probe == "same" else []
+        return sum(news["steps"] for news in earlier if not _is_running(news["pid"]))
+
     def attach(self, torch: Any) -> None:
         torch.manual_seed(_rank())
         try:
-            command = importlib.import_module("nightbook.probes.command")
-            command.watch(self)
+            reporting = importlib.import_module("nightbook.probes.reporting")
+            reporter = _FOREVER.enter_context(reporting.attached(self))
         except Exception as error:
             python = ".".join(map(str, sys.version_info[:2]))
             self.halt(
-                problem=f"Replay cannot attach to torch {torch.__version__} under Python {python} ({error!r}). "
+                problem=f"Nightbook cannot attach to torch {torch.__version__} under Python {python} ({error!r}). "
                 "It needs NumPy, Python 3.10 and torch 2.11, or later ones."
             )
+
+        def failed(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+            if isinstance(error, Unreplayable):
+                self.halt(problem=str(error))
+            reporter.failure = reporting.conditions.blame(error)
+            sys.__excepthook__(kind, error, trace)
+
+        sys.excepthook = failed
+        atexit.register(_FOREVER.close)
+        atexit.register(reporter.ended)
+
+
+def heard(folder: str) -> list[News]:
+    """What each process has told, in the order in which they began to train."""
+    found = []
+    for name in os.listdir(folder):
+        if name.endswith(".news"):
+            with open(os.path.join(folder, name)) as file:
+                found.append(json.load(file))
+    return sorted(found, key=lambda news: news.get("began", 0))
+
+
+def _is_running(pid: int) -> bool:
+    with suppress(ProcessLookupError):
+        os.kill(pid, 0)
+        return True
+    return False
 
 
 def begin() -> None:

@@ -27,7 +27,7 @@ def capture(replay: Replay, stored: Sequence[Trace], *, always: bool, if_changed
     traces: list[Trace] = []
     try:
         readings = replay(None)
-        traces = [_with_tolerances(one, []) for one in readings]
+        traces = [with_tolerances(one, []) for one in readings]
         if always or (if_changed and any(all(first_difference(old, new) for old in stored) for new in traces)):
             traces = _calibrated(replay, readings, traces)
     except Unreplayable as problem:
@@ -49,7 +49,7 @@ def _calibrated(replay: Replay, readings: list[Trace], plain: list[Trace]) -> li
                 "generator inside it (NumPy's default_rng() with no argument is not), and keep no state between runs."
             )
     repeats += [_again(replay, seed, len(plain)) for seed in (1, 2)]
-    traces = [_with_tolerances(one, others) for one, *others in zip(readings, *repeats, strict=True)]
+    traces = [with_tolerances(one, others) for one, *others in zip(readings, *repeats, strict=True)]
     for trace in traces:
         if trace.unchecked > MAX_UNCHECKED * trace.size:
             first = next(section for section in trace.sections if any(e[2] is None for e in section.entries.values()))
@@ -69,7 +69,9 @@ def _again(replay: Replay, jitter_seed: int | None, processes: int) -> list[Trac
     return found
 
 
-def _with_tolerances(readings: Trace, repeats: Sequence[Trace]) -> Trace:
+def with_tolerances(readings: Trace, repeats: Sequence[Trace]) -> Trace:
+    """`repeats` are the same replay again, plain or jittered."""
+
     def place(section: Section) -> tuple[object, ...]:
         return section.step, section.phase, section.model, section.call
 

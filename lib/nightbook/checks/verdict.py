@@ -1,12 +1,13 @@
 """A recipe's verdict: a pure function of its run records and its baseline."""
 
 from collections.abc import Collection, Sequence
+from typing import get_args
 
 from nightbook.checks import changes, gates, health, known, parity, quality, replay, speed
 from nightbook.checks.wording import command
 from nightbook.store.baseline import Baseline
 from nightbook.store.known import KnownFailure
-from nightbook.store.record import KINDS, Kind, RunRecord
+from nightbook.store.record import FURTHER_KINDS, KINDS, USUAL_KINDS, Finding, FindingOutcome, Kind, RunRecord
 from nightbook.store.summary import Check, RecipeVerdict, Verdict
 
 _NEED_BASELINE: tuple[Kind, ...] = ("replay", "quality", "speed")
@@ -21,13 +22,13 @@ def judge(
 ) -> RecipeVerdict:
     """`repeats` are confirmation runs with fresh seeds. A skipped check of a kind in `require` is an error."""
     record = gates.with_stored_loss(record, baseline)
-    checks = _checks(record, baseline, repeats, listed)
+    checks = _checks(record, baseline, repeats, require, listed)
     verdict, message = _conclusion(record, checks, repeats, require)
     files = [file for file in (baseline.replay, baseline.quality, baseline.speed) if file]
     if overrides := changes.departures(record, files):
         what = "the baseline's" if files else "its profile"
         message = f"This run differs from {what} ({'; '.join(overrides)}). {message}"
-    asked = [] if set(record.kinds) >= set(KINDS[1:]) else ["--checks", ",".join(record.kinds)]
+    asked = [] if _all_usual(record) else ["--checks", ",".join(record.kinds)]
     return RecipeVerdict(
         name=record.recipe,
         profile=record.profile,
@@ -42,6 +43,17 @@ def judge(
     )
 
 
+def of_findings(name: str, findings: Sequence[Finding]) -> RecipeVerdict:
+    """The verdict on a command that was only audited, or held against another."""
+    checks = [Check(**finding.model_dump()) for finding in findings]
+    first = min(findings, key=lambda finding: get_args(FindingOutcome).index(finding.outcome))
+    if first.outcome == "fail" or len(findings) == 1:
+        verdict: Verdict = "failed" if first.outcome == "fail" else "error" if first.outcome == "skipped" else "passed"
+        return RecipeVerdict(name=name, profile="", verdict=verdict, message=first.message, checks=checks)
+    message = f"Suspect: {first.message}" if first.outcome == "suspect" else "No rule is broken."
+    return RecipeVerdict(name=name, profile="", verdict="passed", message=message, checks=checks)
+
+
 def wants_repeats(verdict: RecipeVerdict) -> bool:
     """Whether confirmation runs could change the verdict: something is in doubt, and nothing has failed for certain."""
     certain = any(check.outcome == "fail" and not check.repeat for check in verdict.checks)
@@ -49,7 +61,11 @@ def wants_repeats(verdict: RecipeVerdict) -> bool:
 
 
 def _checks(
-    record: RunRecord, baseline: Baseline, repeats: Sequence[RunRecord], listed: Sequence[KnownFailure]
+    record: RunRecord,
+    baseline: Baseline,
+    repeats: Sequence[RunRecord],
+    require: Collection[Kind],
+    listed: Sequence[KnownFailure],
 ) -> list[Check]:
     checks = health.check(record, baseline)
     # A repeat that is unhealthy confirms the suspicion, and its numbers are not fit to be averaged.
@@ -64,7 +80,7 @@ def _checks(
         if repeat.status == "finished" and not faults:
             sound.append(repeat)
     finished, alpha = record.status == "finished", quality.alpha(record, baseline)
-    for kind in KINDS[1:]:
+    for kind in USUAL_KINDS[1:]:
         if kind not in record.kinds:
             checks.append(_skipped(kind, f"Not asked for. To run it: {command('run', record, '--checks', kind)}"))
         elif kind == "replay" and (finished or record.replay or record.replay_problem):
@@ -77,6 +93,7 @@ def _checks(
             checks += quality.check(record, baseline.quality, sound, alpha)
         else:
             checks += speed.check(record, baseline.speed, sound, alpha)
+    checks += _further(record, require)
     known.excuse(checks, record, listed)
     if record.status == "stopped" and not any(check.outcome == "fail" for check in checks):
         # Its NaN is a known failure. That does not excuse all that went unchecked because of it.
@@ -87,6 +104,24 @@ def _checks(
         for check in lost:
             check.outcome, check.message = "fail", f"{message} To excuse that too, list the check {check.kind}."
         known.excuse(lost, record, listed)
+    return checks
+
+
+def _all_usual(record: RunRecord) -> bool:
+    return set(record.kinds) >= set(USUAL_KINDS[1:])
+
+
+def _further(record: RunRecord, require: Collection[Kind]) -> list[Check]:
+    """A kind that the recipe lacks is mentioned only where it was asked for by name."""
+    checks = []
+    for kind, call in zip(FURTHER_KINDS, ("audit", "same", "independent"), strict=True):
+        found = [Check(**finding.model_dump()) for finding in record.findings.values() if finding.kind == kind]
+        if not found and (kind in require or (kind in record.kinds and not _all_usual(record))):
+            message = (
+                f"The notebook does not call run.{call}. Add that, then: {command('run', record, '--checks', kind)}"
+            )
+            found = [_skipped(kind, message)]
+        checks += found
     return checks
 
 
@@ -118,7 +153,7 @@ def _conclusion(
             return "error", f"Nothing could be compared. {why.message}"  # there is a baseline, but the machine was busy
         return "no_baseline", f"Healthy, but compared with nothing. {why.message}"
     message = f"Checked {', '.join(judged)}."
-    if skipped := [kind for kind in KINDS if kind not in judged]:
+    if skipped := [kind for kind in KINDS if kind not in judged and any(check.kind == kind for check in checks)]:
         message += f" Skipped {', '.join(skipped)}."
     unchecked = [check.name for check in checks if check.outcome == "skipped" and check.kind in judged]
     message += f" Not checked: {', '.join(unchecked)}." * bool(unchecked)

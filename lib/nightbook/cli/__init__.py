@@ -12,6 +12,7 @@ import typer
 
 from nightbook.cli import (
     accept,
+    audit,
     bisect,
     compare,
     cron,
@@ -37,6 +38,8 @@ app.command("list")(listing.list_recipes)
 app.command("history")(history.history)
 app.command("compare")(compare.compare)
 app.command("bisect")(bisect.bisect)
+app.command("audit", context_settings={"allow_interspersed_args": False})(audit.audit)
+app.command("same")(audit.same)
 app.command("log")(log.log)
 app.command("import")(importing.import_baseline)
 app.command("data")(data.data)

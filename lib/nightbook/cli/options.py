@@ -24,7 +24,10 @@ Device = Annotated[str | None, typer.Option(metavar="DEV", help="auto (the defau
 Parameters = Annotated[
     list[str] | None, typer.Option("-p", "--parameter", metavar="NAME VALUE", help="Override a parameter.")
 ]
-Checks = Annotated[str | None, typer.Option(metavar="KIND,...", help="Of replay, parity, quality, speed and health.")]
+Checks = Annotated[
+    str | None,
+    typer.Option(metavar="KIND,...", help="Of health, replay, parity, quality, speed, audit, same and independence."),
+]
 Require = Annotated[str, typer.Option(metavar="KIND,...", help="Make it an error to skip these.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Where the runs go. By default, the suite's runs/.")]
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", min=0.001, help="Replaces each recipe's deadline.")]
@@ -41,8 +44,10 @@ Build = Annotated[str, typer.Option(metavar="COMMAND", help="A shell command tha
 
 def joined_parameters(arguments: Sequence[str]) -> list[str]:
     """`-p NAME VALUE` as `--parameter=NAME=VALUE`, since typer has no repeated option of two values."""
-    joined, words = [], iter(arguments)
+    joined, words = list[str](), iter(arguments)
     for word in words:
+        if word == "--":  # the rest is another program's
+            return [*joined, word, *words]
         if word not in ("-p", "--parameter"):
             joined.append(word)
             continue

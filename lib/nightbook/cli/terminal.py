@@ -58,10 +58,13 @@ class Terminal:
         for recipe in text.gravest_first(summary):
             if recipe.name not in self._told and (recipe.verdict != "passed" or recipe.doubtful):
                 self.judged(recipe)
-        table = Table("recipe", "verdict", *text.KINDS, "time", box=None, padding=(0, 1, 0, 0))
+        kinds = text.kinds_of(summary.recipes)
+        table = Table("recipe", "verdict", *kinds, "time", box=None, padding=(0, 1, 0, 0))
         for recipe in summary.recipes:
             verdict = Text(text.label(recipe.verdict), _COLOURS[recipe.verdict])
-            table.add_row(Text(recipe.name), verdict, *text.by_kind(recipe).values(), text.duration(recipe.seconds))
+            table.add_row(
+                Text(recipe.name), verdict, *text.by_kind(recipe, kinds).values(), text.duration(recipe.seconds)
+            )
         if not self._console.is_terminal:
             self._console.width = 200
         self._console.print()

@@ -1,15 +1,14 @@
 """The conditions of a replay: float64, served randomness, settled ties, and nothing that depends on the machine."""
 
-import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nightbook.probes import private
+from nightbook.probes import places, private
 from nightbook.probes.jitter import Jitter
 from nightbook.probes.observer import Observer
 from nightbook.probes.randomness import ServedRandomness
@@ -18,12 +17,16 @@ from nightbook.probes.tracer import Tracer
 from nightbook.probes.widening import Widening, float64_throughout
 
 _LAST_BIT = 2.0**-52
-_NOT_THE_USERS = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<")
 
 
 @contextmanager
-def portable(jitter_seed: int | None, *, aside: bool) -> Iterator[ServedRandomness]:
-    """All but float64. With a `jitter_seed`, the last bits of inexact results are moved."""
+def portable(
+    jitter_seed: int | None, *, aside: bool, first: Callable[[private.Call], private.Call] = lambda call: call
+) -> Iterator[ServedRandomness]:
+    """All but float64. With a `jitter_seed`, the last bits of inexact results are moved.
+
+    `first` makes a handler that sees each operator before the others do.
+    """
     compute = private.call if jitter_seed is None else Jitter(private.call, _LAST_BIT, jitter_seed)
     randomness = ServedRandomness(settle_ties(compute), strict=True, aside=aside)
     with ExitStack() as forced:
@@ -33,7 +36,7 @@ def portable(jitter_seed: int | None, *, aside: bool) -> Iterator[ServedRandomne
             sdpa_kernel(SDPBackend.MATH),
             _no_cudnn(),
             private.no_loader_workers(),
-            private.Operators(randomness),
+            private.Operators(first(randomness)),
         ):
             forced.enter_context(setting)
         yield randomness
@@ -62,7 +65,7 @@ def blame(error: BaseException) -> str:
     frames = list(traceback.walk_tb(error.__traceback__))
     calls = [frame.f_locals.get("name") for frame, _ in frames if isinstance(frame.f_locals.get("self"), Widening)]
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
-    own = [f" at {Path(file).name}:{line}" for file, line in lines if not file.startswith(_NOT_THE_USERS)]
+    own = [f" at {Path(file).name}:{line}" for file, line in lines if places.is_users(file)]
     what = next((f"{name} fails" for name in reversed(calls) if name), "it fails")
     said = " ".join(str(error).split())[:300].rstrip(".")
     return (

@@ -2,16 +2,17 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from nightbook.probes import private
+from nightbook.probes import glances, private
 from nightbook.probes.private import Args, Kwargs, around, unobserved, whole
 
 _LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
@@ -46,24 +47,38 @@ class Listener:
     def gradients_given(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None: ...
 
     def stepped(self, before: dict[Tensor, Tensor]) -> None:
-        """`before` has the whole earlier value of each parameter that the step could move."""
+        """`before` has, for each parameter that the step could move, what the observer kept of its earlier value."""
+
+    def step_counted(self) -> None:
+        """Every listener has heard of it."""
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        """Or given more parameters."""
+
+    def layer_recomputed(self, layer: nn.Module, output: Any) -> None:
+        """In a backward pass, for a checkpoint."""
+
+    def function_returned(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
+        """Any of torch's, also in a backward pass. Only a `light` observer tells of it."""
 
 
 class Observer(TorchFunctionMode):
     """A step is one call of an optimizer's `step`. With no optimizer, it is a change of weights after a backward pass.
 
-    What a backward pass computes again, for a checkpoint, is not told.
+    It keeps the whole value that each weight had before a step, or if it is `light` only a checksum.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, light: bool = False) -> None:
         super().__init__()
+        self._light = light
+        self._telling = False
         self.listeners: list[Listener] = []
         self.steps = 0
         self._modules: list[weakref.ref[nn.Module]] = []
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._by_hand = True
         self._thread = threading.get_ident()
-        self._in_model = self._in_backward = self._begun = False
+        self._in_model = self._in_backward = self._begun = self._given = False
         self._stepping = 0
         self._scale = 1.0
         self._before: dict[Tensor, Tensor] = {}
@@ -90,26 +105,53 @@ class Observer(TorchFunctionMode):
         found = (reference() for reference in self._modules)
         return list(dict.fromkeys(module for module in found if module is not None and "_modules" in vars(module)))
 
+    @property
+    def in_model(self) -> bool:
+        return self._in_model
+
+    @property
+    def in_backward(self) -> bool:
+        return self._in_backward
+
+    @contextmanager
+    def telling_only(self, *listeners: Listener) -> Iterator[None]:
+        """For a listener's own calls of a model, which are no part of the training."""
+        aside: Kwargs = {"_in_model": False, "_telling": False, "_begun": True, "_before": {}}
+        with mock.patch.multiple(self, listeners=list(listeners), **aside), self if listeners else nullcontext():
+            yield
+
+    def has_moved(self, parameter: Tensor, before: Tensor) -> bool:
+        with unobserved():
+            return not torch.equal(self._kept(parameter) if self._light else parameter, before)
+
     def look_for_step_by_hand(self) -> None:
-        if self._by_hand and self._before:
-            with unobserved():
-                moved = any(not torch.equal(parameter, before) for parameter, before in self._before.items())
-            if moved:
-                self._end_step()
+        if self._by_hand and any(self.has_moved(*pair) for pair in self._before.items()):
+            self._end_step()
+
+    def _kept(self, parameter: Tensor) -> Tensor:
+        value = parameter if self._light else whole(parameter)
+        with unobserved():
+            return torch.tensor(glances.checksum(value), device="cpu") if self._light else value.clone()
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name.endswith(_LOSSES):
+        if name.endswith(_LOSSES) and not self._in_backward:
             self.look_for_step_by_hand()
             self._tell("loss_called", func, args, kwargs)
         result = func(*args, **kwargs)
         if name == "clone" and args and not (self._in_model or self._stepping):
             self._tell("cloned", args[0], result)
+        if self._light and not (self._telling or (self._stepping and self._given)):
+            self._tell("function_returned", name, args, kwargs, result)
         return result
 
     def _tell(self, event: str, *details: Any) -> None:
-        for listener in self.listeners:
-            getattr(listener, event)(*details)
+        outer, self._telling = self._telling, True
+        try:
+            for listener in self.listeners:
+                getattr(listener, event)(*details)
+        finally:
+            self._telling = outer
 
     def _made(self, make: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         make(module, *args, **kwargs)
@@ -120,6 +162,7 @@ class Observer(TorchFunctionMode):
         self.look_for_step_by_hand()
         self.optimizers.add(optimizer)
         self._by_hand = False
+        self._tell("optimizer_made", optimizer)
 
     def _scaled(self, scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
@@ -128,7 +171,11 @@ class Observer(TorchFunctionMode):
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         outermost = not self._in_model
-        hidden = self._in_backward or threading.get_ident() != self._thread or private.inside(module) is not module
+        if self._in_backward:
+            output = call(module, *args, **kwargs)
+            self._tell("layer_recomputed", module, output)
+            return output
+        hidden = threading.get_ident() != self._thread or private.inside(module) is not module
         if hidden or (outermost and next(module.parameters(), None) is None):
             return call(module, *args, **kwargs)  # a loss or a transform by itself is seen through what it feeds
         if outermost:
@@ -158,11 +205,12 @@ class Observer(TorchFunctionMode):
             self._begin_step()
             self._tell("backward_begins", tensors, scale)
         if self._by_hand:
-            with unobserved():
-                self._before |= {leaf: leaf.clone() for leaf in _leaves(tensors) if leaf not in self._before}
+            reached = leaves(tensor.grad_fn for tensor in tensors)
+            self._before |= {leaf: self._kept(leaf) for leaf in reached if leaf not in self._before}
         self._in_backward = True
         try:
-            result = run(losses, *args, **kwargs)
+            with self if self._light else nullcontext():
+                result = run(losses, *args, **kwargs)
         finally:
             self._in_backward = False
         if accumulates:
@@ -181,10 +229,14 @@ class Observer(TorchFunctionMode):
         self._by_hand = False
         self._begin_step()
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        values = [whole(parameter) for parameter in parameters]
-        with unobserved():
-            self._before = {parameter: value.clone() for parameter, value in zip(parameters, values, strict=True)}
-        return private.once_gradients_exist(lambda: self._tell("gradients_given", optimizer, parameters), args, kwargs)
+        self._before = {parameter: self._kept(parameter) for parameter in parameters}
+        self._given = False
+
+        def give() -> None:
+            self._given = True
+            self._tell("gradients_given", optimizer, parameters)
+
+        return private.once_gradients_exist(give, args, kwargs)
 
     def _after_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         self._stepping -= 1
@@ -196,14 +248,21 @@ class Observer(TorchFunctionMode):
         self._tell("stepped", before)
         self.steps += 1
         self._begun = False
+        self._tell("step_counted")
 
 
-def _leaves(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that a backward pass from `tensors` gives gradients to."""
-    nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
+def leaves(starts: Iterable[Any]) -> list[Tensor]:
+    """The tensors that a backward pass gives gradients to, from these nodes of autograd's graph."""
+    nodes = [node for node in starts if node]
     seen = set(nodes)
     for node in nodes:
         new = dict.fromkeys(source for source, _ in node.next_functions if source and source not in seen)
         seen.update(new)
         nodes += new
     return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+def place_among_ranks() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)

@@ -20,9 +20,9 @@ class Step:
 
     inputs: private.Args
     keywords: private.Kwargs
-    loss: Callable[[Any], Tensor] | None
-    update: Callable[[nn.Module], object] | None
-    layers: Collection[str] | None  # None: the fast path is opaque, and only its ends can be compared
+    loss: Callable[[Any], Tensor] | None = None
+    update: Callable[[nn.Module], object] | None = None
+    layers: Collection[str] | None = None  # None: the fast path is opaque, and only its ends can be compared
 
     def with_floats(self, change: Callable[[Tensor], Tensor]) -> "Step":
         given = private.map_tensors(lambda x: change(x) if x.is_floating_point() else x, (self.inputs, self.keywords))
@@ -95,6 +95,19 @@ def restored(model: nn.Module) -> Iterator[None]:
         for parameter, gradient in gradients:
             parameter.grad = gradient
         torch.clear_autocast_cache()
+
+
+@contextmanager
+def buffers_restored(model: nn.Module) -> Iterator[None]:
+    """The model works on copies of its buffers."""
+    own = [(layer, name, buffer) for layer in model.modules() for name, buffer in layer.named_buffers(recurse=False)]
+    for layer, name, buffer in own:
+        setattr(layer, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for layer, name, buffer in own:
+            setattr(layer, name, buffer)
 
 
 @contextmanager

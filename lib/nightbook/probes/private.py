@@ -124,6 +124,19 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def in_first_fsdp(module: torch.nn.Module) -> bool:
+    """Whether the FSDP that came before `fully_shard` has flattened any of its weights."""
+    return any(
+        getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_handle")
+        for parameter in module.parameters()
+    )
+
+
+def is_replica(tensor: Any) -> bool:
+    """Whether this rank holds all of it."""
+    return not is_sharded(tensor) or all(placement.is_replicate() for placement in tensor.placements)
+
+
 def local(tensor: Any) -> torch.Tensor:
     """This rank's shard of a DTensor; any other tensor itself."""
     return tensor._local_tensor if is_sharded(tensor) else tensor

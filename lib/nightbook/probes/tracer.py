@@ -42,6 +42,8 @@ class Tracer(Listener):
         sections.sort(key=lambda section: (section["step"], section["phase"] != "initialisation"))
         return {"method": 2, "draws": self._randomness.draws, "layers": self._layers, "sections": sections}
 
+    report = trace
+
     def close(self) -> None:
         self._observer.look_for_step_by_hand()
         self._look_at_state()
@@ -173,6 +175,6 @@ class Tracer(Listener):
 
 def built_outside(name: str) -> Unreplayable:
     return Unreplayable(
-        f"It trains {name}, which was made before the replay, in lower precision. "
-        "Build the model and its optimizer inside the function that run.replay is given."
+        f"It trains {name}, which was made before the function ran, in lower precision. "
+        "Build the model and its optimizer inside the function."
     )

@@ -40,13 +40,12 @@ def _sparkline(trend: Trend) -> list[tuple[float, float]]:
 
 
 def markdown(summary: Summary) -> str:
-    recipes = text.gravest_first(summary)
+    recipes, kinds = text.gravest_first(summary), text.kinds_of(summary.recipes)
     lines = [f"# Nightbook: {_plain(text.headline(summary))}", "", *(f"{_plain(why)}\n" for why in summary.problems)]
-    lines += [f"| recipe | verdict | {' | '.join(text.KINDS)} |", "|---" * (2 + len(text.KINDS)) + "|"]
+    lines += [f"| recipe | verdict | {' | '.join(kinds)} |", "|---" * (2 + len(kinds)) + "|"]
     for recipe in recipes:
-        lines.append(
-            f"| {_plain(recipe.name)} | {text.label(recipe.verdict)} | {' | '.join(text.by_kind(recipe).values())} |"
-        )
+        cells = _plain(recipe.name), text.label(recipe.verdict), *text.by_kind(recipe, kinds).values()
+        lines.append(f"| {' | '.join(cells)} |")
     for recipe in recipes:
         first, *rest = text.describe(recipe).split("\n  ")
         lines += ["", f"- {_plain(first)}", *(f"  - {_plain(line)}" for line in rest)]

@@ -1,6 +1,10 @@
 """Verdicts in plain words."""
 
-from nightbook.store.record import KINDS
+import shlex
+import textwrap
+from collections.abc import Sequence
+
+from nightbook.store.record import KINDS, USUAL_KINDS, Kind
 from nightbook.store.summary import EXIT_CODES, Outcome, RecipeVerdict, Summary, Verdict
 
 _GRAVEST_FIRST: tuple[Outcome, ...] = ("fail", "suspect", "known", "improved", "pass", "skipped")
@@ -18,9 +22,15 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
-def by_kind(verdict: RecipeVerdict) -> dict[str, str]:
-    """The gravest outcome of each kind of check."""
-    outcomes = {kind: [check.outcome for check in verdict.checks if check.kind == kind] for kind in KINDS}
+def kinds_of(verdicts: Sequence[RecipeVerdict]) -> list[Kind]:
+    """The usual kinds of check, and the further ones that any of `verdicts` has."""
+    present = {check.kind for verdict in verdicts for check in verdict.checks}
+    return [kind for kind in KINDS if kind in USUAL_KINDS or kind in present]
+
+
+def by_kind(verdict: RecipeVerdict, kinds: Sequence[Kind] = ()) -> dict[str, str]:
+    """The gravest outcome of each of `kinds`, or by default of each of its own."""
+    outcomes = {kind: [c.outcome for c in verdict.checks if c.kind == kind] for kind in kinds or kinds_of([verdict])}
     return {kind: min(found, key=_GRAVEST_FIRST.index, default="skipped") for kind, found in outcomes.items()}
 
 
@@ -44,3 +54,29 @@ def describe(verdict: RecipeVerdict) -> str:
         if can_be_intended(verdict):
             lines.append(f"If this is intended: {verdict.accept}")
     return "\n  ".join(lines)
+
+
+def with_checks(verdict: RecipeVerdict) -> str:
+    """For a command by itself: the verdict, and under it each check that says something else."""
+    lines = [_wrapped(f"{label(verdict.verdict)}  ", verdict.message)]
+    for check in sorted(verdict.checks, key=lambda check: _GRAVEST_FIRST.index(check.outcome)):
+        if check.message not in verdict.message:
+            lines.append(_wrapped(f"  {check.outcome:<8}{check.name.partition(':')[0]:<15}", check.message))
+    if broken := next(
+        (check for check in verdict.checks if check.kind == "audit" and check.outcome in ("fail", "suspect")), None
+    ):
+        lines.append(f"If it is intended: --allow {shlex.quote(f'{broken.name}=REASON')}")
+    return "\n".join(lines)
+
+
+def _wrapped(start: str, words: str) -> str:
+    if "\n" in words:  # another program's output
+        return start + words
+    return textwrap.fill(
+        words,
+        118,
+        initial_indent=start,
+        subsequent_indent=" " * len(start),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
+
 from nightbook.store.files import Model
-from nightbook.store.record import KINDS, Kind
+from nightbook.store.record import FURTHER_KINDS, KINDS, Kind
 from nightbook.store.secrets import Redactor
 from nightbook.store.suite import Suite
 
@@ -36,6 +38,17 @@ class Job(Model):
     options: list[str] = []  # the other options of the command that bear on the run
     paths: list[Path] = []  # folders to import from before all others
     watch: list[str] = []  # modules whose origin the record must give
+
+    @model_serializer(mode="wrap")
+    def _further_kinds_apart(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """The notebook's Python may have the first release, which refuses a kind that it does not know."""
+        usual = [kind for kind in self.kinds if kind not in FURTHER_KINDS]
+        return {**dump(self), "kinds": usual, "further_kinds": [kind for kind in self.kinds if kind not in usual]}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _all_kinds(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given | {"kinds": given["kinds"] + given["further_kinds"]} if "further_kinds" in given else given
 
     @property
     def replay_only(self) -> bool:

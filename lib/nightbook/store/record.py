@@ -12,8 +12,11 @@ from nightbook.store.trace import Trace
 
 RECORD_FILE = "run.json"
 
-Kind = Literal["health", "replay", "parity", "quality", "speed"]
+Kind = Literal["health", "replay", "parity", "quality", "speed", "audit", "same", "independence"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+# A verdict always says what became of the usual kinds. Of the further ones it speaks only if the recipe has them.
+USUAL_KINDS, FURTHER_KINDS = KINDS[:5], KINDS[5:]
+FindingOutcome = Literal["fail", "suspect", "skipped", "known", "pass"]  # the gravest first
 Better = Literal["lower", "higher"]
 Step = int | float  # a fraction where steps are counted in epochs
 
@@ -72,6 +75,15 @@ class TensorError(Model):
     tolerance: float
 
 
+class Finding(Model):
+    """A check of a further kind. It needs no baseline, so the run itself has judged it."""
+
+    kind: Kind
+    name: str
+    outcome: FindingOutcome
+    message: str
+
+
 def new_id(started: datetime) -> str:
     return f"{started:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
 
@@ -92,7 +104,7 @@ class RunRecord(Document):
     environment: Environment = Environment()
     data: str = ""  # a fingerprint of the data set
     kinds: list[Kind] = list(KINDS)  # the kinds of check that were asked for
-    trained: bool = True  # False where only the replay was asked for
+    trained: bool = True  # False where only the checks before the training were asked for
     confirm: bool = True
     chance_loss: float | None = None
     load: Load | None = None
@@ -102,6 +114,7 @@ class RunRecord(Document):
     loss: str = ""  # the curve that is the loss, where its name does not say
     parity: dict[str, list[TensorError]] = {}
     parity_notes: dict[str, str] = {}  # what a parity check left out
+    findings: dict[str, Finding] = {}  # by kind and name
     replay: Trace | None = None  # the first trace
     later_replays: list[Trace] = []
     replay_problem: str = ""  # why a function's trace is missing, or cannot be stored

@@ -6,7 +6,7 @@ from nightbook.errors import NightbookError, UsageError
 from nightbook.execute.runner import Runner
 from nightbook.store import known
 from nightbook.store.job import Job
-from nightbook.store.record import RunRecord
+from nightbook.store.record import FURTHER_KINDS, RunRecord
 from nightbook.store.suite import Suite
 from nightbook.workflows import folders, plan, storing
 from nightbook.workflows.judging import Watcher, execute
@@ -41,6 +41,8 @@ def _run_seeds(job: Job, folder: Path, runs: int, runner: Runner, watcher: Watch
         seeded.ignore_baselines, seeded.calibrate = True, number == 0
         if number > 1 and "speed" not in job.kinds:  # two seeds show that the trace is the same in every process
             seeded.kinds = [kind for kind in job.kinds if kind != "replay"]
+        if number and "speed" not in job.kinds:  # these do not depend on the seed
+            seeded.kinds = [kind for kind in seeded.kinds if kind not in FURTHER_KINDS]
     records: list[RunRecord] = []
     faults: list[NightbookError] = []
     listed = known.load(Suite(job.suite))

@@ -1,0 +1,90 @@
+"""`nightbook audit` and `nightbook same`, which need no suite and no baseline."""
+
+import json
+import os
+import re
+import shlex
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nightbook.errors import NightbookError, UsageError
+
+if TYPE_CHECKING:
+    from nightbook.api.watched_command import Command
+    from nightbook.store.record import Finding
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Commands = Callable[[str], "Command"]
+
+
+def audit(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Its words, or one shell line.")],
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Optimizer steps to watch.")] = 10,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=REASON", help="A finding that is intended; repeatable.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Look for bugs in the first steps of an unchanged training. It exits with 1 on one, and 3 if it cannot look."""
+    from nightbook.api import auditing
+
+    allowed = {name.strip(): reason.strip() for name, _, reason in (one.partition("=") for one in allow or ())}
+    if not all(allowed.values()):
+        raise UsageError("--allow takes a finding's name and a reason, as in: --allow 'weights: backbone=it is fixed'")
+    _report("audit", lambda watched: auditing.audit(watched(_line(command)), steps, allowed), as_json)
+
+
+def same(
+    first: Annotated[str, typer.Argument(metavar="COMMAND", help="A shell line that trains.")],
+    second: Annotated[str, typer.Argument(metavar="COMMAND", help="Another way of running that training.")],
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Optimizer steps to compare.")] = 8,
+    as_json: AsJson = False,
+) -> None:
+    """Compare two commands' gradients and updates. It exits with 1 if they differ, and 3 if it cannot tell."""
+    from nightbook.api import sameness
+
+    _report("same", lambda watched: [sameness.compare("", watched(first), watched(second), steps)], as_json)
+
+
+def _line(words: list[str]) -> str:
+    """Words stay as they were typed, but for variables that are set before the program."""
+    if len(words) == 1 and not Path(words[0]).exists():
+        return words[0]
+    start = next(
+        (at for at, word in enumerate(words) if not ("=" in word and word.partition("=")[0].isidentifier())), 0
+    )
+    variables = [f"{name}={shlex.quote(value)}" for name, _, value in (word.partition("=") for word in words[:start])]
+    return " ".join([*variables, *map(_quoted, words[start:])])
+
+
+def _quoted(word: str) -> str:
+    """All but `{out}` and its like, which are filled in later."""
+    parts = re.split(r"(\{(?:seed|device|out)\})", word)
+    return "".join(part if at % 2 else shlex.quote(part) for at, part in enumerate(parts) if part) or "''"
+
+
+def _report(name: str, find: Callable[[_Commands], list["Finding"]], as_json: bool) -> None:
+    from nightbook.api.watched_command import Command
+    from nightbook.checks.verdict import of_findings
+    from nightbook.report import text
+    from nightbook.store.secrets import Redactor
+    from nightbook.store.summary import EXIT_CODES, RecipeVerdict
+
+    start, hide = time.monotonic(), Redactor(os.environ)
+    with tempfile.TemporaryDirectory(prefix="nightbook-") as scratch:
+        try:
+            verdict = of_findings(
+                name, find(lambda line: Command(line, Path.cwd(), Path(scratch, "output.log"), "auto"))
+            )
+        except UsageError:
+            raise
+        except NightbookError as error:
+            verdict = RecipeVerdict(name=name, profile="", verdict="error", message=str(error))
+    verdict = RecipeVerdict.model_validate(hide(verdict.model_dump()) | {"seconds": round(time.monotonic() - start, 3)})
+    print(json.dumps({"format": 1, **verdict.model_dump()}, indent=1) if as_json else text.with_checks(verdict))
+    raise typer.Exit(EXIT_CODES[verdict.verdict])

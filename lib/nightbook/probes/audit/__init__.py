@@ -1,0 +1,54 @@
+"""The audit: rules that hold in any right training, watched over a few steps of the real one. A file has one rule."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from nightbook.probes.audit.causality import Causality
+from nightbook.probes.audit.clearing import Clearing
+from nightbook.probes.audit.clipping import Clipping
+from nightbook.probes.audit.evaluation import Evaluation
+from nightbook.probes.audit.loading import Loading
+from nightbook.probes.audit.losses import Losses
+from nightbook.probes.audit.modes import Modes
+from nightbook.probes.audit.ranks import Ranks
+from nightbook.probes.audit.recomputing import Recomputing
+from nightbook.probes.audit.scene import Scene
+from nightbook.probes.audit.tying import Tying
+from nightbook.probes.audit.weights import Weights
+from nightbook.probes.observer import Observer
+
+# A cause comes before what follows from it, since a verdict quotes the first finding.
+_RULES = (Losses, Clipping, Clearing, Recomputing, Modes, Evaluation, Causality, Loading, Tying, Weights)
+
+
+class Auditor:
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._scene = observer, Scene(observer)
+        self._rules = [rule(self._scene) for rule in _RULES]
+        self._ranks = Ranks(self._scene)
+
+    @contextmanager
+    def attached(self) -> Iterator["Auditor"]:
+        """Compiled code hides its layers, so it runs as it is written. Parity is the check for a compiler."""
+        self._observer.listeners += [self._scene, *self._rules, self._ranks]
+        with ExitStack() as hooks:
+            for hook in (hook for rule in self._rules for hook in rule.hooks()):
+                hooks.enter_context(hook)
+            with torch.compiler.set_stance("force_eager"), self._observer.attached():
+                yield self
+
+    def close(self) -> None:
+        self._observer.look_for_step_by_hand()
+        self._ranks.look()
+        with self._observer.telling_only():
+            for rule in self._rules:
+                rule.experiment()
+
+    def report(self) -> dict[str, Any]:
+        """In the shape of `store.probed.AuditReport`."""
+        flags = [flag for rule in self._rules for flag in rule.flags()]
+        held = {rule.NAME: words for rule in self._rules if (words := rule.held())}
+        return {"steps": self._observer.steps, "flags": flags, "held": held, "rank": self._ranks.report()}

@@ -1,0 +1,78 @@
+"""What a checkpoint computes again is what it computed before."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import set_checkpoint_early_stop
+
+from nightbook.probes import glances, places, private
+from nightbook.probes.audit.rule import Rule
+from nightbook.probes.audit.scene import Scene
+from nightbook.probes.private import Args, Kwargs
+
+_ROUND_OFF = 0.05  # of an output's size: more than another kernel in bfloat16 moves it, and less than dropout does
+
+_Outputs = defaultdict[Hashable, list[Tensor]]
+
+
+class Recomputing(Rule):
+    NAME = "checkpointing"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._steps: list[_Outputs] = [defaultdict(list)]  # a graph may outlive one step, as a GAN's does
+        self._places: dict[Hashable, str] = {}
+        self._compared = 0
+        self._found = False
+
+    def hooks(self) -> list[AbstractContextManager[Any]]:
+        return [set_checkpoint_early_stop(False)]  # or the last layer would not return
+
+    def layer_returned(self, layer: nn.Module, output: Any) -> None:
+        self._keep(layer, output)
+
+    def layer_recomputed(self, layer: nn.Module, output: Any) -> None:
+        self._compare(layer, output)
+
+    def function_returned(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
+        if "dropout" in name:
+            (self._compare if self.scene.observer.in_backward else self._keep)(name, result)
+
+    def stepped(self, before: dict[Tensor, Tensor]) -> None:
+        self._steps = [self._steps[-1], defaultdict(list)]
+
+    def held(self) -> str:
+        return f"{self._compared:,} outputs that were computed again were as before." if self._compared else ""
+
+    def _keep(self, source: Hashable, output: Any) -> None:
+        if (self._compared or self.scene.observer.steps < 2) and not private.is_evaluating():
+            for tensor in _first(output):
+                self._steps[-1][source, tensor.shape].append(glances.sample(tensor))
+                if source not in self._places:
+                    self._places[source] = places.line()
+
+    def _compare(self, source: Hashable, output: Any) -> None:
+        for tensor in _first(output) if not self._found else ():
+            if earlier := [values for step in self._steps for values in step.get((source, tensor.shape), ())]:
+                self._compared += 1
+                values = glances.sample(tensor)
+                with private.unobserved():
+                    gap = (torch.stack(earlier) - values).norm(dim=1).min()
+                    self._found = bool(gap > _ROUND_OFF * values.norm())
+                if self._found:  # all that follows it differs too
+                    name = self.scene.name(source) if isinstance(source, nn.Module) else str(source)
+                    problem = (
+                        "gives another result when a checkpoint computes it again, so the gradient is not the loss's"
+                    )
+                    fix = (
+                        "Keep preserve_rng_state on, draw from torch's own generator, and change no setting in between."
+                    )
+                    self.flag(name, problem, fix, self._places[source])
+
+
+def _first(output: Any) -> list[Tensor]:
+    return [tensor for tensor in private.tensors_in(output) if tensor.is_floating_point() and not tensor.is_nested][:1]

@@ -1,0 +1,53 @@
+"""What every rule of the audit has."""
+
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Literal
+
+from nightbook.probes import places
+from nightbook.probes.audit.scene import Scene
+from nightbook.probes.observer import Listener
+
+
+class Rule(Listener):
+    NAME: ClassVar[str]
+
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self._flags: dict[tuple[str, str], dict[str, str]] = {}
+
+    def hooks(self) -> list[AbstractContextManager[Any]]:
+        """What it must see that the observer does not tell of."""
+        return []
+
+    def experiment(self) -> None:
+        """Its own calls of the models, once the watched steps are over."""
+
+    def conclude(self) -> None:
+        """Flag what only all the steps together show. It may be asked again after more steps."""
+
+    def held(self) -> str:
+        """What it found to be so, if nothing was flagged. Empty where the rule does not apply."""
+        return ""
+
+    def flag(
+        self,
+        subject: str,
+        problem: str,
+        fix: str,
+        place: str | None = None,
+        outcome: Literal["fail", "suspect"] = "fail",
+    ) -> None:
+        """`subject` and `problem` make a sentence. By default, the place is the user's line that is running."""
+        if (subject, problem) not in self._flags:
+            flag = {"rule": self.NAME, "outcome": outcome, "subject": subject, "problem": problem, "fix": fix}
+            self._flags[subject, problem] = flag | {"place": places.line() if place is None else place}
+
+    def flags(self) -> list[dict[str, str]]:
+        lasting = dict(self._flags)
+        self.conclude()
+        found, self._flags = self._flags, lasting
+        return list(found.values())
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,52 @@
+"""What the audit and `same` tell from each process of a training. It is judged at once, and never stored."""
+
+from typing import Literal
+
+from nightbook.store.files import Model
+from nightbook.store.trace import Trace
+
+
+class Flag(Model):
+    """A broken rule. `subject` and `problem` make a sentence."""
+
+    rule: str
+    outcome: Literal["fail", "suspect"]
+    subject: str
+    problem: str
+    fix: str
+    place: str = ""  # in the user's code
+
+
+class RankReport(Model):
+    """All by the number of steps made. It is empty for a process that trains alone."""
+
+    weights: dict[int, dict[str, tuple[float, float]]] = {}  # the norm and a dot product of a sample of each
+    inputs: dict[int, list[int]] = {}  # digests
+    targets: dict[int, list[int]] = {}
+    wrapped: list[str] = []  # the weights that DDP is to keep equal
+    splits: bool = False  # a wrapper shows that the ranks are meant to share out the samples
+    place: str = ""  # where the model is called
+    bypass: str = ""  # where it is called without its DDP wrapper
+
+
+class AuditReport(Model):
+    steps: int
+    flags: list[Flag]
+    held: dict[str, str]  # for each rule that applied, what it found to be so
+    rank: RankReport
+
+
+class Circumstances(Model):
+    """What must be alike in one step of two trainings, if they are to be compared."""
+
+    tokens: dict[int, int]  # how often each whole number is in the models' first inputs
+    sums: tuple[float, float]  # of the sizes of other numbers there, and of their squares
+    dropout: list[str]  # the shape of each mask
+    noise: list[str]  # and of each other random tensor that a model draws
+    batch_norms: list[str]  # the shape of each batch whose statistics are taken
+    resumed: bool  # another optimizer has taken over weights of the same names
+
+
+class SideReport(Model):
+    trace: Trace  # for each step, the weights before it as `initialisation`; what is returned is `logged`
+    steps: list[Circumstances]
