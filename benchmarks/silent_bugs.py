@@ -33,14 +33,14 @@ from nightbook.store.record import RunRecord
 from nightbook.store.trace import Trace
 
 
-def examined(name: str, bug: bool) -> dict[str, Any]:
+def examined(steps: int, name: str, bug: bool) -> dict[str, Any]:
     """The checks that did not pass, and a trace."""
     program = import_module(name)
     with tempfile.TemporaryDirectory() as folder:
         job = Job(suite=Path(folder), recipe=name, folder=Path(folder), device="cpu")
         record = RunRecord(id=name, recipe=name, profile="quick", seed=0, started=datetime.now(UTC))
         run = Run(record, job, {}, (), host=Host(job, {}))
-        run.audit(program.train, bug)
+        run.audit(program.train, bug, steps=steps)
         if hasattr(program, "check"):
             program.check(run, bug)
         elif hasattr(bug_checks, name):
@@ -54,8 +54,8 @@ def examined(name: str, bug: bool) -> dict[str, Any]:
     return {"checks": [check.model_dump() for check in checks], "trace": trace and trace.model_dump()}
 
 
-def elsewhere(python: Path, folder: Path, name: str, bug: bool) -> dict[str, Any]:
-    command = [python, __file__, folder, "--one", name]
+def elsewhere(python: Path, folder: Path, steps: int, name: str, bug: bool) -> dict[str, Any]:
+    command = [python, __file__, folder, "--steps", str(steps), "--one", name]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -63,6 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default=Path(__file__).with_name("bugs"))
     parser.add_argument("--faulty", type=Path, help="a Python with the faulty releases")
+    parser.add_argument("--steps", type=int, default=10, help="that the audit watches")
     parser.add_argument("--only", default="", help="the start of the programs' names")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -71,7 +72,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     if options.one:
         with redirect_stdout(sys.stderr):
-            found = examined(options.one, True)
+            found = examined(options.steps, options.one, True)
         print(json.dumps(found))
         return
     counts: Counter[str] = Counter()
@@ -80,7 +81,7 @@ def main() -> None:
             print(f"not run {name}: it needs --faulty")
             continue
         faulty = partial(elsewhere, options.faulty, options.folder) if name.startswith("release") else examined
-        good, bad = examined(name, False), faulty(name, True)
+        good, bad = examined(options.steps, name, False), faulty(options.steps, name, True)
         failed = [check for check in bad["checks"] if check["outcome"] == "fail"]
         traces = [Trace.model_validate(side["trace"]) for side in (good, bad) if side["trace"]]
         moved = len(traces) == 2 and first_difference(*traces)
@@ -91,9 +92,7 @@ def main() -> None:
         print(f"{'found' if failed else 'replay' if moved else 'MISSED':<7} {name}: {said}", flush=True)
         for check in good["checks"]:
             print(f"ALARM   {name}: {check['kind']} ({check['outcome']}): {check['message']}")
-    print(
-        f"\nOf {counts['programs']} bugs, {counts['found']} were found with no baseline, {counts['audit']} by the audit."
-    )
+    print("\nOf {programs} bugs, {found} were found with no baseline, {audit} by the audit.".format_map(counts))
     if counts["traced"]:
         print(f"With a trace of the right version, {counts['either']} were found.")
     print(f"{counts['alarms']} of the right versions did not pass.")

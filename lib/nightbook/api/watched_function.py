@@ -1,11 +1,14 @@
 """Running a function of this process with a probe attached."""
 
+import gc
 import multiprocessing
 import os
+import signal
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -16,6 +19,7 @@ from nightbook.errors import Unreplayable
 from nightbook.probes import conditions, randomness, reporting, sides
 
 _PATIENCE = 10.0  # seconds for a function's other ranks to come as far as this one
+_STOP = signal.SIGURG  # which a process ignores unless it asks for it
 
 
 class _Enough(BaseException):
@@ -23,18 +27,39 @@ class _Enough(BaseException):
 
 
 class _ThisProcess(Process):
-    """The ranks that a function forks halt as a command's do."""
+    """The ranks that a function forks halt together, and end. The function may be one of them, or wait for them."""
 
     def halt(self, **news: Any) -> NoReturn:
-        if os.getpid() != self._parent:
-            super().halt(**news)
         self.tell(**news, halted=True)
-        deadline = time.monotonic() + _PATIENCE
-        while not all_halted(process.heard(self.folder)) and time.monotonic() < deadline:
-            if not multiprocessing.active_children():
+        deadline, forked = time.monotonic() + _PATIENCE, os.getpid() != self._parent
+        while not all_halted(heard := process.heard(self.folder)) and time.monotonic() < deadline:
+            if not (forked or multiprocessing.active_children()):
                 break
             time.sleep(0.01)
+        if not forked:
+            _end_ranks(heard)
+            raise _Enough
+        if not news.get("rank") and all(other["pid"] != self._parent for other in heard):
+            os.kill(self._parent, _STOP)
+        os._exit(0)
+
+
+def _end_ranks(heard: list[News]) -> None:
+    for child in multiprocessing.active_children():
+        if any(news["pid"] == child.pid for news in heard):
+            child.kill()
+            child.join()
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    def stop(*details: object) -> NoReturn:
         raise _Enough
+
+    with ExitStack() as stack, suppress(_Enough):
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, _STOP, signal.signal(_STOP, stop))
+        yield
 
 
 @dataclass
@@ -59,15 +84,13 @@ class Function(Training):
         with tempfile.TemporaryDirectory(prefix="probe-") as scratch:
             try:
                 own = _ThisProcess(scratch, os.getpid(), **settings)
-                with suppress(_Enough), randomness.seeded(0), reporting.attached(own) as reporter:
+                with _stoppable(), randomness.seeded(0), reporting.attached(own) as reporter:
                     result = self.function()
                     if isinstance(reporter.probe, sides.Side):
                         reporter.probe.returned(result)
                     reporter.ended(always=True)
             finally:
-                heard = process.heard(scratch)
-                for child in multiprocessing.active_children():
-                    if any(news["pid"] == child.pid for news in heard):
-                        child.kill()
-                        child.join()
+                _end_ranks(heard := process.heard(scratch))
+        if multiprocessing.active_children():  # a loader's workers end with its iterator, which a traceback may hold
+            gc.collect()
         return heard

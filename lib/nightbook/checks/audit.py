@@ -14,6 +14,7 @@ def findings(trainings: Sequence[Sequence[AuditReport]], allowed: Mapping[str, s
     """Each training has a report for each of its ranks. `allowed` has the reason for each name that is intended."""
     flags: list[Flag] = []
     held: dict[str, str] = {}
+    broke = {rule: why for reports in trainings for report in reports for rule, why in report.broke.items()}
     for reports in trainings:
         flags += [flag for report in reports for flag in report.flags]
         held = {rule: words for report in reports[::-1] for rule, words in report.held.items()} | held
@@ -25,12 +26,16 @@ def findings(trainings: Sequence[Sequence[AuditReport]], allowed: Mapping[str, s
         reason = next((reason for name, reason in allowed.items() if _covers(name, flag)), "")
         groups.setdefault((reason, flag.rule, flag.outcome, flag.problem), {}).setdefault(flag.subject, flag)
     found = [_finding(list(group.values()), reason) for (reason, *_), group in groups.items()]
-    sound = {rule: words for rule, words in held.items() if words and all(flag.rule != rule for flag in flags)}
+    for rule, why in broke.items():
+        message = f"The rule {rule} could not follow this code: {why}."
+        found.append(Finding(kind="audit", name=rule, outcome="skipped", message=message))
+    unsound = {*broke, *(flag.rule for flag in flags)}
+    sound = {rule: words for rule, words in held.items() if words and rule not in unsound}
     found += [Finding(kind="audit", name=rule, outcome="pass", message=words) for rule, words in sound.items()]
     if unused := [name for name in allowed if not any(_covers(name, flag) for flag in flags)]:
         message = f"No finding is called {' or '.join(unused)}, so it need not be allowed."
         found.append(Finding(kind="audit", name="allowances", outcome="pass", message=message))
-    if "weights" not in held and not any(flag.rule == "weights" for flag in flags):
+    if "weights" not in {*held, *unsound}:
         message = "No weight moved within these steps, as when the learning rate is still 0. Audit more steps."
         found.append(Finding(kind="audit", name="weights", outcome="skipped", message=message))
     return found

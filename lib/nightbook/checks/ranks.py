@@ -43,6 +43,7 @@ def _drifting(ranks: Sequence[RankReport]) -> Iterator[Flag]:
         return
     begin, end = (first.weights[step] for step in (min(first.weights), max(first.weights)))
     moved = [name for name in looks[-1] if begin.get(name) != end[name]]
+    are_shards = not all(looks[-1][name] for name in moved) or _alike([rank.inputs for rank in ranks], varied=False)
     for name in moved:
         history = [look[name] for look in looks if name in look]
         # Code that averages the weights now and then lets them part in between.
@@ -55,7 +56,7 @@ def _drifting(ranks: Sequence[RankReport]) -> Iterator[Flag]:
             yield Flag(
                 rule=RULE, outcome="fail", subject=name, problem=problem, fix=fix, place=first.bypass or first.place
             )
-        elif first.wrapped or all(looks[-1][other] for other in moved):  # or else these are shards
+        elif first.wrapped or not are_shards:
             fix = (
                 "Put it inside DistributedDataParallel, or else begin from rank 0's weights and average the gradients."
             )

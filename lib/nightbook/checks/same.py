@@ -118,7 +118,8 @@ def obstacle(first: Side, second: Side, gap: Gap) -> str:
     batches = [[step.batch_norms for step in side] for side in steps]
     if batches[0] != batches[1] and all(map(any, batches)):
         return "Batch norm takes its statistics from other batches on the two sides. Put it in eval mode on both."
-    if [step.noise for step in steps[0]] != [step.noise for step in steps[1]]:
+    noise = [[step.noise for step in side] for side in steps]
+    if noise[0] != noise[1] and all(map(any, noise)):
         return "The model draws its random numbers in other pieces. Draw them outside it, alike on both sides."
     return ""
 

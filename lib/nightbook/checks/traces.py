@@ -1,6 +1,7 @@
 """Whether two replay traces differ in a result, and where that difference began."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from nightbook.checks.pairing import Pair, pairs
 from nightbook.store.trace import Trace
@@ -22,11 +23,42 @@ def origin(compared: Sequence[Pair]) -> Pair | None:
     if result.traces[0].method == 1 or step[0].phase == "initialisation":
         return step[0]
     training, evaluation = _in_training(step), _in_evaluation(step)
+    if other := _other_weights(compared, training or evaluation):
+        return other
     if not (training and evaluation):
-        return (evaluation if result.call else training) or result
+        return (evaluation if result.call else training) or _before_buffer(differing, result) or result
     # What is wrong in both shows best in training. But an evaluation may feed it, as a teacher or a rollout does.
     trained = evaluation.name in result.traces[0].section(result.step, "forward").entries or evaluation.call
     return training if evaluation.phase == "input" or (trained and training.phase != "input") else evaluation
+
+
+def _other_weights(compared: Sequence[Pair], output: Pair | None) -> Pair | None:
+    """Of the layer that first differs. They may have been taken for renamed ones, as when a tie is undone."""
+    for pair in compared:
+        if (
+            output
+            and pair.phase == "initialisation"
+            and pair.renamed_to
+            and pair.name.rpartition(".")[0] == output.name
+        ):
+            namesake = replace(
+                pair, found=pair.traces[1].section(pair.step, pair.phase).entries.get(pair.name), renamed_to=None
+            )
+            if namesake.differs and pair.step == output.step:
+                return namesake
+    return None
+
+
+def _before_buffer(differing: Sequence[Pair], result: Pair) -> Pair | None:
+    """Buffers are read last. An averaged model's change with its weights, and an evaluation in train mode moves them."""
+    if result.phase != "buffer":
+        return None
+    if result.name not in result.traces[0].section(result.step, "forward").entries:
+        return next((pair for pair in differing if (pair.step, pair.phase) == (result.step, "state")), None)
+    was, now = (trace.section(result.step + 1, "evaluation").facts for trace in result.traces)
+    if any(fact.startswith("the mode") and now.get(fact, mode) != mode for fact, mode in was.items()):
+        return _in_evaluation([pair for pair in differing if pair.step == result.step + 1])
+    return None
 
 
 def _in_training(step: Sequence[Pair]) -> Pair | None:

@@ -21,6 +21,10 @@ _LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 class Listener:
     """What an observer tells of. A model is the outermost module with parameters that is running."""
 
+    def failed(self, error: Exception) -> None:
+        """Its own code has raised."""
+        raise error
+
     def step_begins(self) -> None:
         """Training goes on, after a step or for the first time."""
 
@@ -135,6 +139,8 @@ class Observer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if self._is_blind():
+            return func(*args, **kwargs)
         if name.endswith(_LOSSES) and not self._in_backward:
             self.look_for_step_by_hand()
             self._tell("loss_called", func, args, kwargs)
@@ -145,11 +151,17 @@ class Observer(TorchFunctionMode):
             self._tell("function_returned", name, args, kwargs, result)
         return result
 
+    def _is_blind(self) -> bool:
+        return self._light and private.in_transform()
+
     def _tell(self, event: str, *details: Any) -> None:
         outer, self._telling = self._telling, True
         try:
             for listener in self.listeners:
-                getattr(listener, event)(*details)
+                try:
+                    getattr(listener, event)(*details)
+                except Exception as error:
+                    listener.failed(error)
         finally:
             self._telling = outer
 
@@ -171,6 +183,8 @@ class Observer(TorchFunctionMode):
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         outermost = not self._in_model
+        if self._is_blind():
+            return call(module, *args, **kwargs)
         if self._in_backward:
             output = call(module, *args, **kwargs)
             self._tell("layer_recomputed", module, output)
@@ -195,7 +209,7 @@ class Observer(TorchFunctionMode):
                 self._tell("model_returned", module, output)
 
     def _backward(self, run: Callable[..., Any], losses: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_backward:
+        if self._in_backward or self._is_blind():
             return run(losses, *args, **kwargs)
         tensors, accumulates = private.tensors_in(losses), kwargs.get("accumulate_grad")  # else it is autograd.grad
         self.look_for_step_by_hand()

@@ -20,7 +20,7 @@ Call = Callable[[Any, Args, Kwargs], Any]
 
 DATA = vars(torch._C.TensorBase)["data"]  # what `tensor.data = ...` goes through
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
 
 
 class Operators(TorchDispatchMode):
@@ -97,7 +97,7 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def inside(module: torch.nn.Module) -> torch.nn.Module:
-    """The module within the wrappers of DDP, FSDP, checkpointing and `torch.compile`, or the module itself."""
+    """The module within the wrappers of DDP, FSDP, Fabric, checkpointing and `torch.compile`, or itself."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return inside(module.module)
     for name in _WRAPPED:
@@ -114,6 +114,11 @@ def persistent_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]
 def version(tensor: torch.Tensor) -> int:
     """How often it was changed in place, where torch counts that."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_data_of(value: Any, tensor: torch.Tensor) -> bool:
+    """Whether `value`, which is an attribute of `tensor`, is its `data`."""
+    return isinstance(value, torch.Tensor) and not value.requires_grad and torch._C._is_alias_of(value, tensor)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -158,6 +163,11 @@ def is_evaluating() -> bool:
 def enable_cudnn(enabled: bool) -> None:
     """Also where a test suite has frozen torch's flags."""
     torch._C._set_cudnn_enabled(enabled)
+
+
+def in_transform() -> bool:
+    """Inside `vmap`, `grad` or another of `torch.func`, where a tensor's values cannot be read."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def in_backward() -> bool:

@@ -33,6 +33,7 @@ class AuditReport(Model):
     steps: int
     flags: list[Flag]
     held: dict[str, str]  # for each rule that applied, what it found to be so
+    broke: dict[str, str]  # for each rule that could not follow the code, why
     rank: RankReport
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nightbook.probes.audit.casts import Casts
 from nightbook.probes.audit.causality import Causality
 from nightbook.probes.audit.clearing import Clearing
 from nightbook.probes.audit.clipping import Clipping
@@ -15,13 +16,19 @@ from nightbook.probes.audit.losses import Losses
 from nightbook.probes.audit.modes import Modes
 from nightbook.probes.audit.ranks import Ranks
 from nightbook.probes.audit.recomputing import Recomputing
+from nightbook.probes.audit.restoring import Restoring
 from nightbook.probes.audit.scene import Scene
+from nightbook.probes.audit.schedules import Schedules
+from nightbook.probes.audit.terms import Terms
 from nightbook.probes.audit.tying import Tying
 from nightbook.probes.audit.weights import Weights
 from nightbook.probes.observer import Observer
 
 # A cause comes before what follows from it, since a verdict quotes the first finding.
-_RULES = (Losses, Clipping, Clearing, Recomputing, Modes, Evaluation, Causality, Loading, Tying, Weights)
+_RULES = (
+    Restoring, Casts, Losses, Terms, Clipping, Clearing, Recomputing, Modes, Evaluation, Causality, Loading, Tying,
+    Schedules, Weights,
+)  # fmt: skip
 
 
 class Auditor:
@@ -51,4 +58,11 @@ class Auditor:
         """In the shape of `store.probed.AuditReport`."""
         flags = [flag for rule in self._rules for flag in rule.flags()]
         held = {rule.NAME: words for rule in self._rules if (words := rule.held())}
-        return {"steps": self._observer.steps, "flags": flags, "held": held, "rank": self._ranks.report()}
+        broke = {rule.NAME: rule.broke for rule in self._rules if rule.broke}
+        return {
+            "steps": self._observer.steps,
+            "flags": flags,
+            "held": held,
+            "broke": broke,
+            "rank": self._ranks.report(),
+        }

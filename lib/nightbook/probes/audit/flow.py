@@ -29,8 +29,8 @@ class Flow:
     def follow(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
         if not self._marks or (name == "__get__" and not isinstance(result, Tensor)):
             return
-        purposes = {one for tensor in _near((*args, *kwargs.values())) for one in self._marks.get(tensor, ())}
-        made = _near([args[0] if name in _FILLS else result]) if purposes else []
+        purposes = {one for tensor in near((*args, *kwargs.values())) for one in self._marks.get(tensor, ())}
+        made = near([args[0] if name in _FILLS else result]) if purposes else []
         for purpose in purposes:
             purpose.used = True
             purpose.scored |= name.endswith(_SCORES) and not name.endswith("softmax")
@@ -39,7 +39,7 @@ class Flow:
                 self.mark(tensor, purpose)
 
 
-def _near(values: Any) -> list[Tensor]:
+def near(values: Any) -> list[Tensor]:
     """The tensors among `values`, and in the lists among them."""
     parts = (part for value in values for part in (value if isinstance(value, list | tuple) else (value,)))
     return [part for part in parts if isinstance(part, Tensor)]

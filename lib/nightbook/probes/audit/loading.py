@@ -12,7 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from nightbook.probes import glances, places, private, private_hooks
-from nightbook.probes.audit import workers
+from nightbook.probes.audit import stored, workers
 from nightbook.probes.audit.rule import Rule
 from nightbook.probes.audit.scene import Scene
 from nightbook.probes.private import around
@@ -121,6 +121,16 @@ class Loading(Rule):
             self.flag(_LOADER, f"draws the same random numbers in each {among}, from {generator}", fix, epoch.place)
         elif found is not None:
             self._held["The workers' random numbers did not repeat."] = None
+
+    def experiment(self) -> None:
+        for epoch in {id(epoch.loader.dataset): epoch for epoch in self._epochs if epoch.indices}.values():
+            loader, first = epoch.loader, epoch.indices[0]
+            lasting = not loader.num_workers or loader.persistent_workers  # a worker's copy is new in each epoch
+            if lasting and (
+                name := stored.changed_by_fetch(loader.dataset, first[0] if isinstance(first, list) else first)
+            ):
+                problem = "is changed in place each time a sample is fetched, so the data drift from epoch to epoch"
+                self.flag(name, problem, "Transform a copy of the stored sample.", epoch.place)
 
     def conclude(self) -> None:
         for number, epoch in enumerate(self._epochs):

@@ -93,13 +93,18 @@ class Modes(Rule):
                 what for what, near in site.off if any(p in before and p.requires_grad for p in near.parameters())
             )
             if what := next(stepped, ""):
-                # Some methods switch dropout off for good, and do it so.
-                earlier = site.model in self._evaluated or any(
-                    s.model is site.model and s.training and s.trains for s in self._sites.values()
-                )
-                fix = f"Call train() on it {'after each evaluation' if earlier else 'before training'}."
-                problem = f"trains in eval mode, without its {what}"
-                self.flag(self.scene.name(site.model), problem, fix, site.place, "fail" if earlier else "suspect")
+                self._trains_in_eval_mode(site, what)
+
+    def _trains_in_eval_mode(self, site: _Site, what: str) -> None:
+        model, sites = site.model, self._sites.values()
+        name, problem = self.scene.name(model), f"trains in eval mode, without its {what}"
+        if model in self._evaluated or any(one.model is model and one.training and one.trains for one in sites):
+            self.flag(name, problem, "Call train() on it after each evaluation.", site.place)
+            return
+        # It is a choice where single layers are in train mode, or where a fixed twin is its reference.
+        twin = any(type(one.model) is type(model) and not self.scene.trains(one.model) for one in sites)
+        if not twin and not any(layer.training for layer in model.modules()):
+            self.flag(name, problem, "Call train() on it before training.", site.place, "suspect")
 
     def conclude(self) -> None:
         trained = [model for model in self.scene.calls if self.scene.trains(model)]

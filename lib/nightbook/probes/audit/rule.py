@@ -13,7 +13,13 @@ class Rule(Listener):
 
     def __init__(self, scene: Scene) -> None:
         self.scene = scene
+        self.broke = ""  # why it had to give up
         self._flags: dict[tuple[str, str], dict[str, str]] = {}
+
+    def failed(self, error: Exception) -> None:
+        """Code that one rule cannot follow must not end the training for the others."""
+        self.broke = f"{error!r:.200}{f' at {place}' if (place := places.line()) else ''}"
+        self.scene.observer.listeners = [other for other in self.scene.observer.listeners if other is not self]
 
     def hooks(self) -> list[AbstractContextManager[Any]]:
         """What it must see that the observer does not tell of."""
@@ -44,7 +50,8 @@ class Rule(Listener):
 
     def flags(self) -> list[dict[str, str]]:
         lasting = dict(self._flags)
-        self.conclude()
+        if not self.broke:
+            self.conclude()
         found, self._flags = self._flags, lasting
         return list(found.values())
 

@@ -68,7 +68,7 @@ class Weights(Rule):
             and isinstance(args[0], Tensor)
             and isinstance(result, Tensor | float)
         ):
-            is_data = name == "__get__" and isinstance(result, Tensor) and not result.requires_grad
+            is_data = name == "__get__" and private.is_data_of(result, args[0])
             if (name in _CUTS or is_data) and args[0].grad_fn and not self.scene.observer.in_backward:
                 self._cuts.setdefault(args[0].grad_fn, places.line())
 
@@ -171,7 +171,7 @@ class Weights(Rule):
         fix = "Give it to the optimizer, and build that after the model's last change."
         if stale:
             fix = "The optimizer holds a tensor that the model no longer uses. Build it after the model's last change."
-        elif layer is not None and self.scene.names.root_of(layer) is layer and layer not in self.scene.calls:
+        elif layer is not None and not any(layer in model.modules() for model in self.scene.calls):
             fix = "Its layer is not registered in the model: make it an attribute, or put it in an nn.ModuleList."
         place = made_at.get(stale or next(iter(held.values())), "")
         self.flag(name, "gets gradients, but is in no optimizer, and never moves", f"{fix} {_FREEZE}", place)
