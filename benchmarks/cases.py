@@ -60,8 +60,8 @@ FAULTS = [
     Case(SSD, "sizes have a variance of 0.201", "loss", constant("boxes", "SIZE_VARIANCE", 0.201)),
     Case(SSD, "NMS suppresses at 0.4", "logged", constant("boxes", "NMS_IOU", 0.4)),
     # Quantization
-    Case(QUANT, "7 bits", "evaluation conv_stem.round_input", constant("quantization", "LEVELS", 63)),
-    Case(QUANT, "rounding goes down", "evaluation conv_stem.round_input",
+    Case(QUANT, "7 bits", "forward conv_stem.round_input", constant("quantization", "LEVELS", 63)),
+    Case(QUANT, "rounding goes down", "forward conv_stem.round_input",
          wrap("torch.Tensor.round_", lambda _, values: values.floor_())),
     Case(QUANT, "scales move at 0.89", "forward conv_stem.round_input", constant("quantization", "RATE", 0.89)),
     Case(QUANT, "straight-through loses 0.1%", "gradient classifier",

@@ -4,14 +4,18 @@ import argparse
 import shutil
 import sys
 import tempfile
+import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from scratch import BIN, ENVIRONMENT, NIGHTBOOK, ROOT, cost, idle_suite, medians, seconds
 
+from nightbook.checks.traces import first_difference
 from nightbook.store import history
+from nightbook.store.trace import Section, Trace
 
 NO_BASELINE = (4,)
 
@@ -95,6 +99,23 @@ def logs(folder: Path) -> None:
             )
 
 
+def renamed(folder: Path) -> None:
+    def trace(name: str, factor: float) -> Trace:
+        sizes = np.random.default_rng(0).normal(size=(3, 3, 2000))
+        sections = [
+            Section(
+                step=step, phase=phase, entries={f"{name}.{n}": (abs(x), x * factor, 1e-9) for n, x in enumerate(row)}
+            )
+            for step, rows in enumerate(sizes.tolist())
+            for phase, row in zip(("forward", "gradient", "update"), rows, strict=True)
+        ]
+        return Trace(method=2, draws=0, sections=sections)
+
+    old, alike, other = trace("body", 1), trace("body", 1.01), trace("trunk", 1.01)
+    plain, taken = (timeit.timeit(partial(first_difference, old, new), number=3) / 3 for new in (alike, other))
+    print(f"traces of 2,000 changed layers: {plain:.2f} s; renamed too: {taken:.2f} s; {taken / plain:.1f}x")
+
+
 def suite(folder: Path) -> None:
     ENVIRONMENT["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     for name, options in {"cold": [], "warm": [], "--checks replay": ["--checks", "replay"]}.items():
@@ -103,7 +124,7 @@ def suite(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (idle, start, scale, index, data, logs, suite)}
+    parts = {part.__name__: part for part in (idle, start, scale, index, data, logs, renamed, suite)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default, all")
     for name in parser.parse_args().parts or parts:

@@ -1,8 +1,9 @@
-"""Replay on other people's unchanged scripts, through the command line, with small settings and data of our own.
+"""Replay and the audit on other people's unchanged scripts, with small settings and data of our own.
 
 FOLDER has a checkout of each repository that `script_cases.py` names, and is used as the suite: give it copies.
 `record` stores each trace, and runs it on plain instructions with two threads. `edits` makes each edit, and undoes it.
-`time` holds one replay against the same steps in float64 without Nightbook.
+`audit` audits each script. `time` holds one replay against the same steps in float64 without Nightbook, and
+`audit-time` one audit against the same ten steps.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +27,7 @@ from script_cases import FAULTS, HARMLESS, REPOSITORIES, SCRIPTS, Edit
 
 from nightbook.api.probing import Probe
 from nightbook.store import files
-from nightbook.store.summary import Summary
+from nightbook.store.summary import RecipeVerdict, Summary
 
 FOLDER = "SCRIPTS_PYTHON_FOLDER"  # a kernel puts its own first on the PATH
 OTHER_MACHINE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "OMP_NUM_THREADS": "2"}
@@ -34,13 +36,13 @@ LARGER = {  # where the steps, and not the start, take the time
     "timm, ResNet-18": f"{SCRIPTS['timm']} --model resnet18 --img-size 128 --no-prefetcher -j 0 --mixup 0",
     "dcgan, full width": f"{SCRIPTS['dcgan']} --ngf 64 --ndf 64 --batchSize 64",
 }
-# Runs a script in float64 until its fourth step.
+# Runs a script until a step. Its first arguments are that step, and the default dtype.
 PLAIN = """
 import os, sys, runpy, torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-torch.set_default_dtype(torch.float64)
-steps = []
-register_optimizer_step_post_hook(lambda *_: steps.append(1) or len(steps) == 4 and os._exit(0))
+torch.set_default_dtype(getattr(torch, sys.argv.pop(2)))
+steps, last = [], int(sys.argv.pop(1))
+register_optimizer_step_post_hook(lambda *_: steps.append(1) or len(steps) == last and os._exit(0))
 sys.argv.pop(0)
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")
@@ -126,29 +128,52 @@ def edits(root: Path, only: str) -> bool:
     return not counts["MISSED"] + counts["ALARM"]
 
 
-def timed(root: Path, only: str) -> bool:
-    print("| script | plain float64, s | replay, s | of the limit |\n|---|---|---|---|")
+def audited(root: Path, only: str) -> bool:
+    quiet, chosen = 0, [name for name in SCRIPTS if re.search(only, name)]
+    for name in chosen:
+        found = RecipeVerdict.model_validate_json(nightbook(root, "audit", "--json", "--", SCRIPTS[name]).stdout)
+        others = [f"{check.outcome}: {check.message}" for check in found.checks if check.outcome != "pass"]
+        passed = ", ".join(check.name for check in found.checks if check.outcome == "pass")
+        print(f"{found.verdict:<7} {name}: {passed or found.message}", *others, sep="\n    ", flush=True)
+        quiet += found.verdict == "passed" and not others
+    print(f"\n{quiet} of {len(chosen)} scripts pass the audit, with nothing suspect.")
+    return quiet == len(chosen)
+
+
+def timed(root: Path, only: str, *, audit: bool = False) -> bool:
+    steps, dtype, factor = (10, "float32", 2) if audit else (4, "float64", 1.5)
+    print(f"| script | plain {dtype}, s | {'audit' if audit else 'replay'}, s | of the limit |\n|---|---|---|---|")
     shares = []
     for name, command in ({name: SCRIPTS[name] for name in ("mnist", "makemore")} | LARGER).items():
         if re.search(only, name):
             with tempfile.TemporaryDirectory() as scratch:
                 Path(scratch, "plain.py").write_text(PLAIN)
-                line = command.replace("python ", f"python {scratch}/plain.py ").replace("{out}", scratch)
+                line = command.replace("python ", f"python {scratch}/plain.py {steps} {dtype} ").replace(
+                    "{out}", scratch
+                )
                 start = time.perf_counter()
                 subprocess.run(["bash", "-c", line], cwd=root, check=True, capture_output=True)
                 plain, start = time.perf_counter() - start, time.perf_counter()
-                traces, problem = Probe(command, root, Path(scratch), "cpu", 4).capture(
-                    [], always=False, if_changed=False
-                )
+                if audit:
+                    assert nightbook(root, "audit", "--", command).returncode in (0, 1)
+                else:
+                    assert Probe(command, root, Path(scratch), "cpu", steps).capture(
+                        [], always=False, if_changed=False
+                    )[0]
                 ours = time.perf_counter() - start
-            assert traces, problem
-            shares.append(ours / (1.5 * plain + 5))
+            shares.append(ours / (factor * plain + 5))
             print(f"| {name} | {plain:.1f} | {ours:.1f} | {shares[-1]:.2f} |", flush=True)
     return max(shares) <= 1
 
 
 def main() -> None:
-    parts = {"record": record, "edits": edits, "time": timed}
+    parts = {
+        "record": record,
+        "edits": edits,
+        "audit": audited,
+        "time": timed,
+        "audit-time": partial(timed, audit=True),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("folder", type=Path)

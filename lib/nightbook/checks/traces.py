@@ -50,15 +50,10 @@ def _other_weights(compared: Sequence[Pair], output: Pair | None) -> Pair | None
 
 
 def _before_buffer(differing: Sequence[Pair], result: Pair) -> Pair | None:
-    """Buffers are read last. An averaged model's change with its weights, and an evaluation in train mode moves them."""
-    if result.phase != "buffer":
+    """The buffers of a model that never runs, such as an average, change with its weights."""
+    if result.phase != "buffer" or result.name in result.traces[0].section(result.step, "forward").entries:
         return None
-    if result.name not in result.traces[0].section(result.step, "forward").entries:
-        return next((pair for pair in differing if (pair.step, pair.phase) == (result.step, "state")), None)
-    was, now = (trace.section(result.step + 1, "evaluation").facts for trace in result.traces)
-    if any(fact.startswith("the mode") and now.get(fact, mode) != mode for fact, mode in was.items()):
-        return _in_evaluation([pair for pair in differing if pair.step == result.step + 1])
-    return None
+    return next((pair for pair in differing if (pair.step, pair.phase) == (result.step, "state")), None)
 
 
 def _in_training(step: Sequence[Pair]) -> Pair | None:

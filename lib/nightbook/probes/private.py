@@ -118,7 +118,8 @@ def version(tensor: torch.Tensor) -> int:
 
 def is_data_of(value: Any, tensor: torch.Tensor) -> bool:
     """Whether `value`, which is an attribute of `tensor`, is its `data`."""
-    return isinstance(value, torch.Tensor) and not value.requires_grad and torch._C._is_alias_of(value, tensor)
+    plain = isinstance(value, torch.Tensor) and not value.requires_grad and value.layout == torch.strided
+    return plain and not value.is_nested and local(value).data_ptr() == local(tensor).data_ptr()
 
 
 def is_view(tensor: torch.Tensor) -> bool:

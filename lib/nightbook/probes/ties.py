@@ -94,7 +94,7 @@ def _position(operator: Any, args: Args, kwargs: Kwargs) -> Any:
 
 _RULES: dict[str, Callable[[Any, Args, Kwargs], Any]] = {
     **dict.fromkeys(("round", "round_", "floor", "floor_", "ceil", "ceil_"), _to_whole),
-    **dict.fromkeys(("lt", "le", "gt", "ge"), _compare),
+    **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), _compare),  # all, or maximum's gradient would count twice
     **dict.fromkeys(
         (
             "threshold_backward",

@@ -34,7 +34,7 @@ class Tracer(Listener):
         self._evaluated: set[nn.Module] = set()  # in this step
         self._ran: dict[nn.Module, None] = {}  # in this step, in the order in which they returned
         self._gradients: dict[Tensor, Reading] = {}  # as the last backward pass left them, until their step
-        self._passes = 0
+        self._passes, self._looked = 0, -1
 
     def trace(self) -> dict[str, Any]:
         """What has been seen so far, in the shape of `store.trace.Trace`."""
@@ -59,6 +59,8 @@ class Tracer(Listener):
         self._look_at_state()
 
     def model_called(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        if model.training:  # also under no_grad, where it still moves its statistics
+            self._look_at_state()
         self._meet(model)
         detailed = model not in self._evaluated or not private.is_evaluating()
         self._call = ModelCall(self._observer.steps, model, args, kwargs, self._names.modules, detailed=detailed)
@@ -169,6 +171,10 @@ class Tracer(Listener):
         return due
 
     def _look_at_state(self) -> None:
+        """Once after each step."""
+        if self._looked == self._observer.steps:
+            return
+        self._looked = self._observer.steps
         for phase, name, reading in self._state.changes():
             self._book.page(max(self._observer.steps - 1, 0), phase).add(name, reading)
 
