@@ -3,6 +3,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from auditing import bare_run
 from hypothesis import settings
 from support import Project
 
@@ -27,3 +28,8 @@ def real_data():
     if not os.environ.get("NIGHTBOOK_TEST_DATA"):
         pytest.skip("NIGHTBOOK_TEST_DATA does not name the folder with others' logs and data sets")
     return Path(os.environ["NIGHTBOOK_TEST_DATA"])
+
+
+@pytest.fixture
+def run(tmp_path):
+    return bare_run(tmp_path)

@@ -156,3 +156,34 @@ def test_renamed_and_changed_layers_are_paired_without_trying_each_against_each(
     found = pairing.pairs(trace("body", 1.0), trace("trunk", 1.0001))
     assert [pair.renamed_to for pair in found] == [f"trunk.{n}" for n in range(2000)]
     assert len(tries) < 10_000
+
+
+def test_a_near_tie_in_maximum_has_one_gradient():
+    def step():
+        weight = nn.Parameter(torch.tensor([1.0]))
+        optimizer = torch.optim.SGD([weight], lr=1)
+        torch.maximum(weight * 0.3, weight * 0.1 * 3).sum().backward()
+        optimizer.step()
+
+    assert stored(step).trace.section(0, "update").entries["parameter"][0] == pytest.approx(0.3)
+
+
+def with_statistics(edit=""):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Linear(4, 4, bias=False))
+    model[0].weight = model[0].weight if edit == "untied" else model[2].weight
+    average, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        for mine, theirs in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+            mine.copy_(mine + (theirs - mine) * (0.5 if edit == "average" else 0.1))
+        with torch.set_grad_enabled(edit != "samples under no_grad"):
+            model(torch.ones(8, 4).cumsum(0))
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [("samples under no_grad", "match the stored"), ("average", "averages"), ("untied", "initialisation of 0.weight")],
+)
+def test_running_statistics_and_ties_do_not_mislead(edit, said):
+    assert said in checked(partial(with_statistics, edit), stored(with_statistics)).message

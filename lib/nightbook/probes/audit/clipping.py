@@ -72,8 +72,6 @@ class Clipping(Rule):
             ):
                 problem = "sees gradients that still carry the loss scale, so they reach the optimizer far too small"
                 self.flag(_CLIPPING, problem, "Call scaler.unscale_(optimizer) before it.", clip.place)
-        if not self._any_scaled and scaler.get_scale() > 1 and not self.scene.touched.isdisjoint(fresh):
-            self.flag(_SCALER, "unscales gradients that were never scaled", "Call scaler.scale(loss).backward().")
         return self.scene.note_change(tensors, lambda: real(scaler, optimizer, *args, **kwargs))
 
     def backward_ended(self, scale: float) -> None:

@@ -1,0 +1,260 @@
+"""The audit finds each kind of bug with no baseline, names its line, and leaves right code alone."""
+
+import copy
+import re
+import sys
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+from auditing import said
+from support import ROOT
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from unusual import PROGRAMS
+
+from nightbook.errors import UsageError
+from nightbook.probes.audit.losses import Losses
+
+BUGS = ROOT / "benchmarks" / "bugs"
+
+
+class Model(nn.Module):
+    def __init__(self, bug):
+        super().__init__()
+        self.bug, self.embed, self.norm, self.qkv = bug, nn.Embedding(12, 8), nn.LayerNorm(8), nn.Linear(8, 24)
+        self.drop, self.head = nn.Dropout(0.2), nn.Linear(8, 12, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("mean", torch.zeros(8))
+
+    def attend(self, x):
+        p = 0.1 * (self.training or self.bug == "attention drops out")
+        mask = torch.ones(9, 9).tril(int(self.bug == "mask off by one")).bool()
+        return self.drop(F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), mask, p))
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        if self.training or self.bug == "statistic learns in evaluation":
+            self.mean.lerp_(x.detach().mean((0, 1)), 0.1)
+        normed = self.norm(x)
+        normed = normed.detach() if self.bug == "detached" else x if self.bug == "result dropped" else normed
+        x = x + checkpoint(self.attend, normed, use_reentrant=False, preserve_rng_state=self.bug != "new masks")
+        return self.head(nn.Dropout(0.1)(x) if self.bug == "dropout made in forward" else x)
+
+
+def train(bug=""):
+    model = Model(bug)
+    if bug == "untied":
+        model.load_state_dict(copy.deepcopy({k: v.clone() for k, v in model.state_dict().items()}), assign=True)
+    model.to(torch.bfloat16 if bug == "bfloat16" else torch.float32)
+    weights = model.parameters()
+    optimizer = torch.optim.AdamW(weights, lr=1e-3)
+    if bug == "replaced":
+        model.qkv = nn.Linear(8, 24)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4 if bug == "cosine in epochs" else 50)
+    if bug == "optimizer rebuilt":
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    scaler = torch.amp.GradScaler("cpu", enabled=bug != "bfloat16")
+    for _ in range(3 if bug == "no step" else 100):
+        model.train(bug != "never in train mode")
+        for piece in range(2):
+            tokens = torch.randint(12, (4, 10))
+            logits = model(tokens[:, :-1]).flatten(0, 1).float()
+            logits = {"softmax twice": logits.softmax(1), "over the batch": logits.log_softmax(0)}.get(bug, logits)
+            loss = (F.nll_loss if bug == "raw scores" else F.cross_entropy)(logits, tokens[:, 1:].flatten())
+            loss = loss + 0.1 * (model.qkv.weight.data if bug == "penalty on data" else model.qkv.weight).norm()
+            scaler.scale(loss).backward()
+            if bug == "each piece clipped" and not piece:
+                nn.utils.clip_grad_value_(model.parameters(), 1)
+        if bug == "no step":
+            continue
+        if bug not in ("clipped while scaled", "scaler passed over"):
+            scaler.unscale_(optimizer)
+        if bug != "scaler passed over":
+            nn.utils.clip_grad_norm_(weights if bug == "generator used up" else model.parameters(), 0.5)
+        if bug == "cleared too early":
+            optimizer.zero_grad(set_to_none=False)
+        if bug == "scaler passed over":
+            optimizer.step()
+        else:
+            scaler.step(optimizer)
+            scaler.update()
+        schedule.step()
+        if bug != "never cleared":
+            optimizer.zero_grad()
+        if bug == "evaluated in train mode":
+            with torch.no_grad():
+                model(tokens[:, :-1]).argmax(-1)
+
+
+FAULTS = {
+    "replaced": "fail weights: qkv.weight.* in no optimizer.*no longer uses",
+    "detached": "fail weights: norm.weight.* cut off from autograd",
+    "result dropped": "suspect weights: norm.weight.* though its layer runs",
+    "bfloat16": "fail weights: norm.weight.* bfloat16 rounds",
+    "no step": "fail weights: the training.* 6 backward passes, and no step",
+    "cleared too early": "fail weights: .* lost its gradient",
+    "untied": "fail tying: head.weight.* tied to embed.weight",
+    "never cleared": "fail gradients: .*earlier step",
+    "clipped while scaled": "fail clipping: .*loss scale",
+    "each piece clipped": "fail clipping: .*not yet whole",
+    "generator used up": "fail clipping: .*no tensors",
+    "scaler passed over": "fail clipping: .*passed over",
+    "new masks": "fail checkpointing: drop",
+    "evaluated in train mode": "fail modes: model.* evaluated in train mode",
+    "never in train mode": "suspect modes: model.* trains in eval mode",
+    "attention drops out": "fail evaluation: model.* draws dropout",
+    "dropout made in forward": "fail evaluation: Dropout.*registered",
+    "statistic learns in evaluation": "fail evaluation: model.mean",
+    "mask off by one": "fail causality: model",
+    "softmax twice": "fail loss: cross_entropy.* probabilities",
+    "over the batch": "fail loss: cross_entropy.* over the batch",
+    "raw scores": "fail loss: nll_loss.* raw scores",
+    "penalty on data": "fail loss: the loss.* cut off from autograd",
+    "cosine in epochs": "suspect schedule: .*T_max",
+    "optimizer rebuilt": "fail schedule: .*makes no step",
+}
+
+
+def test_the_right_version_passes_each_rule_that_applies_and_is_stopped(run):
+    run.audit(train)
+    assert not said(run)
+    rules = "loss clipping gradients checkpointing modes evaluation causality tying schedule weights steps"
+    assert [finding.name for finding in run.record.findings.values()] == rules.split()
+    assert run.record.findings["audit: steps"].message == "10 optimizer steps were watched."
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler", "ignore:`parameters` is an empty")
+@pytest.mark.parametrize("bug", FAULTS)
+def test_a_bug_is_named_first_with_its_line(run, bug):
+    run.audit(train, bug)
+    assert re.match(FAULTS[bug], said(run)[0]), said(run)
+    assert re.search(r"test_audit\.py:\d+\)", said(run)[0])
+
+
+class Noisy(Dataset):
+    def __init__(self, own):
+        self.generator = np.random.default_rng(0) if own else np.random
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return torch.tensor(index + self.generator.normal(size=3)).float() + torch.rand(3)
+
+
+def load(own=False, **options):
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in DataLoader(Noisy(own), 4, **options):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize(
+    ("options", "found"),
+    [
+        ({}, None),
+        ({"own": True}, "in each worker, from a generator of the data set's own"),
+        ({"worker_init_fn": lambda worker: np.random.seed(0)}, "in each worker, from NumPy's global"),
+        ({"worker_init_fn": np.random.seed}, "in each epoch, from NumPy's global"),
+        ({"worker_init_fn": np.random.seed, "persistent_workers": True}, None),
+    ],
+)
+def test_repeated_random_numbers_show_before_the_first_epoch_ends(run, options, found):
+    run.audit(load, num_workers=2, **options)
+    assert [found in line for line in said(run)] == [True] * bool(found)
+
+
+def test_a_sampler_whose_epoch_nothing_sets_is_suspect(run):
+    run.audit(load, sampler=DistributedSampler(Noisy(False), 1, 0))
+    (line,) = said(run)
+    assert line.startswith("suspect data: the loader")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_right_but_unusual_code_passes(run, name):
+    run.audit(PROGRAMS[name], steps=30)
+    assert not said(run)
+    assert "audit: weights" in run.record.findings
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("bug", [False, True])
+@pytest.mark.parametrize("name", sorted(path.stem for path in BUGS.glob("[a-z]*.py")))
+def test_a_publicly_reported_bug_is_found_and_its_fix_passes(run, monkeypatch, name, bug):
+    monkeypatch.setattr(sys, "path", [str(BUGS), *sys.path])
+    program = import_module(name)
+    run.audit(program.train, bug, steps=30)
+    getattr(program, "check", lambda *_: None)(run, bug)
+    assert {line.split()[0] for line in said(run)} == ({"fail"} if bug else set())
+
+
+@pytest.mark.parametrize("name", ["weights", "qkv", "weights: qkv.*"])
+def test_an_intended_finding_is_allowed_by_name(run, name):
+    run.audit(train, "replaced", allow={name: "it is a fixed projection"})
+    (line,) = said(run)
+    assert line.startswith("known weights: qkv.weight: Allowed (it is a fixed projection)")
+
+
+def test_an_allowance_covers_nothing_else_and_needs_a_reason(run):
+    run.audit(train, "replaced", allow={"qkv.weight": "fixed", "norm": "fixed"})
+    assert [line.split(":")[:2] for line in said(run)] == [
+        ["known weights", " qkv.weight"],
+        ["fail weights", " qkv.bias"],
+    ]
+    assert "norm" in run.record.findings["audit: allowances"].message
+    with pytest.raises(UsageError, match="needs a reason"):
+        run.audit(train, allow={"weights": " "})
+
+
+def test_what_does_not_train_is_no_pass(run):
+    run.audit(lambda: Model("")(torch.zeros(1, 9, dtype=torch.long)))
+    assert [finding.outcome for finding in run.record.findings.values()] == ["skipped"]
+
+
+def test_a_later_audit_cannot_take_a_finding_back(run):
+    run.audit(train, "never cleared")
+    run.audit(train)
+    assert said(run)[0].startswith("fail gradients")
+
+
+def test_the_functions_own_error_is_its_own(run):
+    with pytest.raises(ZeroDivisionError):
+        run.audit(lambda: 1 / 0)
+
+
+def test_a_rule_that_breaks_is_skipped_and_the_others_go_on(run, monkeypatch):
+    monkeypatch.setattr(Losses, "loss_called", lambda *_: 1 / 0)
+    run.audit(train, "never cleared")
+    assert [line.split(":")[0] for line in said(run)] == ["fail gradients", "skipped loss"]
+
+
+def test_it_changes_no_result_and_copies_no_weight(run, monkeypatch):
+    def fit(results):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(300, 300), nn.BatchNorm1d(300), nn.Dropout(0.1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(4, 300)).square().mean().backward()
+            optimizer.step()
+        results.append(model)
+
+    results, copied, clone = [], [], torch.Tensor.clone
+    fit(results)
+    monkeypatch.setattr(
+        torch.Tensor, "clone", lambda tensor, **kw: copied.append(tensor.numel()) or clone(tensor, **kw)
+    )
+    state = torch.get_rng_state()
+    run.audit(fit, results)
+    torch.testing.assert_close(results[0].state_dict(), results[1].state_dict(), rtol=0, atol=0)
+    assert max(copied) < 300 * 300
+    assert results[1].training
+    assert torch.equal(state, torch.get_rng_state())
