@@ -55,6 +55,7 @@ def parts(options: argparse.Namespace) -> dict[str, Part]:
         "quick": _night("--require", "replay,parity,quality", baseline=True),
         "operators": script("operators"),
         "replay": script("other_models", "replay"),
+        "audit": script("other_models", "audit"),
         **split("parity", 2, "other_models", "parity", "--paths", "^(?!compiled)"),
         **split("compiled", 8, "other_models", "parity", "--paths", "^compiled"),
         **split("faults", 10, "faults", "--out", str(options.out / "faults")),

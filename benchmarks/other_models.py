@@ -1,7 +1,8 @@
-"""Parity and replay on the models of `zoo.py`. It needs transformers.
+"""Parity, replay and the audit on the models of `zoo.py`. It needs transformers.
 
 `parity` runs each model in each precision: as it is, which must raise no alarm, and with each planted 5% fault.
 `replay` records a trace on the CPU, and holds the device against it. A CPU has no TF32, so there it is emulated.
+`audit` trains each model for a few steps, with checkpointing where it has a switch for that.
 """
 
 import argparse
@@ -22,6 +23,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from zoo import MODELS, Task
 
+from nightbook.api import auditing
+from nightbook.api.watched_function import Function
 from nightbook.checks.pairing import pairs
 from nightbook.checks.parity import differs
 from nightbook.probes import precision, private
@@ -135,9 +138,26 @@ def replay(name: str, path: str, device: str) -> Iterator[tuple[str, str]]:
         yield ("ALARM", f"step {wrong.step}, {wrong.phase} of {wrong.name}") if wrong else ("quiet", "")
 
 
+def audit(name: str, path: str, device: str) -> Iterator[tuple[str, str]]:
+    def train() -> None:
+        task = MODELS[name]().to(device)
+        if getattr(task.model, "supports_gradient_checkpointing", False):
+            task.model.gradient_checkpointing_enable()
+        optimizer = torch.optim.AdamW(task.model.train().parameters(), 1e-4)
+        while True:
+            with torch.autocast(device, torch.bfloat16, enabled=path == "autocast"):
+                loss = task.loss(task.model(*task.inputs, **task.keywords))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    wrong = [one.message for one in auditing.audit(Function(train), 6, None) if one.outcome != "pass"]
+    yield ("ALARM", wrong[0]) if wrong else ("quiet", "")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=["parity", "replay"])
+    parser.add_argument("check", choices=["parity", "replay", "audit"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--models", default="", help="a pattern for their names")
     parser.add_argument("--paths", default="", help="a pattern for the precisions")
@@ -145,12 +165,17 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     first, stride = map(int, options.part.split("/"))
-    paths = [path for path in PATHS if re.search(options.paths, path)] if options.check == "parity" else ["float64"]
+    check, known = {
+        "parity": (parity, PATHS),
+        "replay": (replay, ["float64"]),
+        "audit": (audit, ["float32", "autocast"]),
+    }[options.check]
+    paths = [path for path in known if re.search(options.paths, path)]
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for name in [name for name in MODELS if re.search(options.models, name)][first - 1 :: stride]:
         for path in paths:
             try:
-                results = list({"parity": parity, "replay": replay}[options.check](name, path, options.device))
+                results = list(check(name, path, options.device))
             except Exception as error:
                 results = [("BROKE", f"{type(error).__name__}: {error!s:.300}")]
             counts[path].update(word for word, _ in results)

@@ -37,6 +37,34 @@ SCRIPTS = {
     "ppo": "cd cleanrl && python cleanrl/ppo.py --num-envs 2 --num-steps 8 --num-minibatches 2 --update-epochs 1",
 }
 
+_CONTROL = "--env-id Pendulum-v1 --learning-starts 20 --batch-size 8 --buffer-size 1000"
+_TEMPLATES = "cd pytorch-lightning/examples/pytorch/domain_templates && python"
+# These are only audited.
+MORE_SCRIPTS = {
+    "regression": "cd examples/regression && python main.py",
+    "reinforce": "cd examples/reinforcement_learning && python reinforce.py",
+    "actor_critic": "cd examples/reinforcement_learning && python actor_critic.py",
+    "mnist_rnn": "cd examples/mnist_rnn && python main.py --batch-size 16",
+    "forward_forward": "cd examples/mnist_forward_forward && python main.py --epochs 3",
+    "siamese": "cd examples/siamese_network && python main.py --batch-size 16",
+    "hogwild": "cd examples/mnist_hogwild && python main.py --batch-size 16",
+    "imagenet": "cd examples/imagenet && python main.py ../../data/images -b 8 -j 2",
+    "words_transformer": f"{SCRIPTS['words']} --model Transformer",
+    "words_tied": f"{SCRIPTS['words']} --model GRU --tied",
+    **{f"makemore_{kind}": f"{SCRIPTS['makemore']} --type {kind}" for kind in ("mlp", "gru", "bow")},
+    "timm_vit": f"{SCRIPTS['timm']} --model test_vit --grad-checkpointing --grad-accum-steps 2 --drop-path 0.1"
+    " --opt adamw --lr 0.001 --amp --amp-dtype bfloat16 --aa rand-m9 --epochs 6 --warmup-epochs 1",
+    "c51": "cd cleanrl && PYTHONPATH=. python cleanrl/c51.py --learning-starts 20 --batch-size 8",
+    **{
+        name: f"cd cleanrl && PYTHONPATH=. python cleanrl/{name}_continuous_action.py {_CONTROL}"
+        for name in ("sac", "td3")
+    },
+    "ppo_continuous": "cd cleanrl && python cleanrl/ppo_continuous_action.py --env-id Pendulum-v1 --num-steps 64",
+    "lightning_gan": f"{_TEMPLATES} generative_adversarial_net.py",
+    "lightning_dqn": f"{_TEMPLATES} reinforce_learn_Qnet.py",
+    "kfold": "cd pytorch-lightning/examples/fabric/kfold_cv && python train_fabric.py --batch-size 16 --folds 2",
+}
+
 
 @dataclass(frozen=True)
 class Edit:

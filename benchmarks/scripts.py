@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 from scratch import NIGHTBOOK
-from script_cases import FAULTS, HARMLESS, REPOSITORIES, SCRIPTS, Edit
+from script_cases import FAULTS, HARMLESS, MORE_SCRIPTS, REPOSITORIES, SCRIPTS, Edit
 
 from nightbook.api.probing import Probe
 from nightbook.store import files
@@ -57,7 +57,13 @@ def write_data(root: Path) -> None:
         (root / path).write_bytes(content)
 
     for split, count in (("train", 64), ("t10k", 32)):
-        for folder in ("examples/data", "pytorch-lightning/examples/Datasets", "pytorch-lightning/Datasets"):
+        for folder in (
+            "examples/data",
+            "examples/mnist_forward_forward/data",
+            "pytorch-lightning/examples/pytorch/domain_templates/data",
+            "pytorch-lightning/examples/Datasets",
+            "pytorch-lightning/Datasets",
+        ):
             pixels, labels = random.bytes(count * 784), bytes(random.integers(10, size=count).tolist())
             put(f"{folder}/MNIST/raw/{split}-images-idx3-ubyte", struct.pack(">4i", 2051, count, 28, 28) + pixels)
             put(f"{folder}/MNIST/raw/{split}-labels-idx1-ubyte", struct.pack(">2i", 2049, count) + labels)
@@ -129,9 +135,9 @@ def edits(root: Path, only: str) -> bool:
 
 
 def audited(root: Path, only: str) -> bool:
-    quiet, chosen = 0, [name for name in SCRIPTS if re.search(only, name)]
-    for name in chosen:
-        found = RecipeVerdict.model_validate_json(nightbook(root, "audit", "--json", "--", SCRIPTS[name]).stdout)
+    quiet, chosen = 0, {name: line for name, line in (SCRIPTS | MORE_SCRIPTS).items() if re.search(only, name)}
+    for name, line in chosen.items():
+        found = RecipeVerdict.model_validate_json(nightbook(root, "audit", "--json", "--", line).stdout)
         others = [f"{check.outcome}: {check.message}" for check in found.checks if check.outcome != "pass"]
         passed = ", ".join(check.name for check in found.checks if check.outcome == "pass")
         print(f"{found.verdict:<7} {name}: {passed or found.message}", *others, sep="\n    ", flush=True)

@@ -1,9 +1,11 @@
 """Other frameworks, as docs/writing-a-recipe.md shows them. Install them, then: make test ARGS="-m frameworks" """
 
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support import BIN
 
 pytestmark = pytest.mark.frameworks
 
@@ -50,6 +52,29 @@ def train(steps):
 
 run.replay(train, 3)
 train(60)
+"""
+LIGHTNING_PIECES = (
+    LIGHTNING.partition("class Log")[0]
+    + """
+def train(pieces):
+    quiet = dict(logger=False, enable_checkpointing=False)
+    trainer = lightning.Trainer(max_steps=12, accumulate_grad_batches=pieces, gradient_clip_val=0.1, **quiet)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(64, 4), 16 // pieces, shuffle=True))
+"""
+)
+TRAINER_PIECES = """
+import torch, transformers
+
+def train(pieces):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2))
+    words = torch.randint(20, (256, 12))
+    labels = words.masked_fill(torch.arange(12) >= torch.randint(4, 13, (256, 1)), -100)
+    options = transformers.TrainingArguments(
+        run.folder / "out", per_device_train_batch_size=16 // pieces, gradient_accumulation_steps=pieces,
+        max_steps=12, warmup_steps=2, gradient_checkpointing=True,
+    )
+    rows = [{"input_ids": x, "labels": y} for x, y in zip(words, labels)]
+    transformers.Trainer(model, options, train_dataset=rows).train()
 """
 LORA = """
 import sys, peft, torch, transformers
@@ -118,6 +143,22 @@ def test_a_pretrained_model_with_lora_replays_as_a_command(project):
     project("run", "--checks", "replay", env={"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": "2"})
     said = project("run", "--checks", "replay", "-p", "command", "python tune.py {out} 8.01", code=1)
     assert "step 0, gradient of base_model.model.transformer.h.5.attn.c_attn.lora_B" in said
+
+
+@pytest.mark.parametrize("loop", [LIGHTNING_PIECES, TRAINER_PIECES], ids=["lightning", "trainer"])
+def test_a_trainer_passes_the_audit_and_accumulates_rightly(project, loop):
+    project.recipe("toy", loop, 'run.audit(train, 4)\nrun.same("pieces", lambda: train(1), lambda: train(4), steps=3)')
+    project("run", "--checks", "audit,same")
+    found = project.record("toy").findings
+    assert {finding.outcome for finding in found.values()} == {"pass"}
+    assert {"same: pieces", "audit: weights", "audit: clipping"} <= found.keys()
+
+
+def test_a_pretrained_model_with_lora_passes_the_audit(project):
+    project.write("tune.py", LORA)
+    output = project("audit", "--", "python", "tune.py", "{out}", 8, env={"PATH": f"{BIN}:{os.environ['PATH']}"})
+    assert output.startswith("PASSED  No rule is broken")
+    assert "depends on a later token" in output
 
 
 def test_the_real_trackers_send_nothing(project):

@@ -196,7 +196,8 @@ class Weights(Rule):
             return
         alone = not any(self._weights[other].nonzero for other in layer.parameters())
         if weight.reached:
-            if use.by_user and alone and weight.offered >= _PATIENCE and self._others_move():
+            whole = not self.scene.sharded  # a shard may be empty, or hold only rows that are not used
+            if whole and use.by_user and alone and weight.offered >= _PATIENCE and self._others_move():
                 fix = "Look for a factor of zero, a rounding with no straight-through gradient, or dead units."
                 self.flag(name, "has a gradient of zero at every step", fix, use.place, "suspect")
         elif weight.moved or self._is_copy(layer):
