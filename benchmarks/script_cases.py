@@ -38,7 +38,6 @@ SCRIPTS = {
 }
 
 _CONTROL = "--env-id Pendulum-v1 --learning-starts 20 --batch-size 8 --buffer-size 1000"
-_TEMPLATES = "cd pytorch-lightning/examples/pytorch/domain_templates && python"
 # These are only audited.
 MORE_SCRIPTS = {
     "regression": "cd examples/regression && python main.py",
@@ -59,9 +58,6 @@ MORE_SCRIPTS = {
         name: f"cd cleanrl && PYTHONPATH=. python cleanrl/{name}_continuous_action.py {_CONTROL}"
         for name in ("sac", "td3")
     },
-    "ppo_continuous": "cd cleanrl && python cleanrl/ppo_continuous_action.py --env-id Pendulum-v1 --num-steps 64",
-    "lightning_gan": f"{_TEMPLATES} generative_adversarial_net.py",
-    "lightning_dqn": f"{_TEMPLATES} reinforce_learn_Qnet.py",
     "kfold": "cd pytorch-lightning/examples/fabric/kfold_cv && python train_fabric.py --batch-size 16 --folds 2",
 }
 

@@ -60,7 +60,6 @@ def write_data(root: Path) -> None:
         for folder in (
             "examples/data",
             "examples/mnist_forward_forward/data",
-            "pytorch-lightning/examples/pytorch/domain_templates/data",
             "pytorch-lightning/examples/Datasets",
             "pytorch-lightning/Datasets",
         ):

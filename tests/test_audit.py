@@ -50,6 +50,8 @@ def train(bug=""):
     if bug == "untied":
         model.load_state_dict(copy.deepcopy({k: v.clone() for k, v in model.state_dict().items()}), assign=True)
     model.to(torch.bfloat16 if bug == "bfloat16" else torch.float32)
+    with torch.no_grad():  # only to learn its size, which is no evaluation
+        model(torch.zeros(1, 9, dtype=torch.long)).flatten().size(0)
     weights = model.parameters()
     optimizer = torch.optim.AdamW(weights, lr=1e-3)
     if bug == "replaced":
@@ -62,9 +64,10 @@ def train(bug=""):
         model.train(bug != "never in train mode")
         for piece in range(2):
             tokens = torch.randint(12, (4, 10))
+            labels = tokens.roll({"not shifted": 0, "shifted twice": -2}.get(bug, -1), 1)[:, :-1]
             logits = model(tokens[:, :-1]).flatten(0, 1).float()
             logits = {"softmax twice": logits.softmax(1), "over the batch": logits.log_softmax(0)}.get(bug, logits)
-            loss = (F.nll_loss if bug == "raw scores" else F.cross_entropy)(logits, tokens[:, 1:].flatten())
+            loss = (F.nll_loss if bug == "raw scores" else F.cross_entropy)(logits, labels.flatten())
             loss = loss + 0.1 * (model.qkv.weight.data if bug == "penalty on data" else model.qkv.weight).norm()
             scaler.scale(loss).backward()
             if bug == "each piece clipped" and not piece:
@@ -110,6 +113,8 @@ FAULTS = {
     "dropout made in forward": "fail evaluation: Dropout.*registered",
     "statistic learns in evaluation": "fail evaluation: model.mean",
     "mask off by one": "fail causality: model",
+    "not shifted": "suspect causality: .*just read",
+    "shifted twice": "suspect causality: .*after the next",
     "softmax twice": "fail loss: cross_entropy.* probabilities",
     "over the batch": "fail loss: cross_entropy.* over the batch",
     "raw scores": "fail loss: nll_loss.* raw scores",
@@ -169,6 +174,21 @@ def load(own=False, **options):
 def test_repeated_random_numbers_show_before_the_first_epoch_ends(run, options, found):
     run.audit(load, num_workers=2, **options)
     assert [found in line for line in said(run)] == [True] * bool(found)
+
+
+class DropPath(nn.Module):
+    def forward(self, x):
+        return x * (torch.rand(len(x), 1) > 0.1)
+
+
+def test_a_layer_that_draws_its_own_mask_counts_as_dropout(run):
+    def fit():
+        model = nn.Sequential(nn.Linear(3, 3), DropPath())
+        model(torch.randn(8, 3)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    run.audit(fit)
+    assert [line.split(":")[:2] for line in said(run)] == [["fail evaluation", " 1"]]
 
 
 def test_a_sampler_whose_epoch_nothing_sets_is_suspect(run):

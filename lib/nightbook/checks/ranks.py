@@ -18,7 +18,7 @@ def held(ranks: Sequence[RankReport]) -> str:
     equal = "The replicas were equal after each step. " * (
         len(looks) > 1 and bool(looks[-1]) and not any(looks[-1].values())
     )
-    alike = _alike([rank.inputs for rank in ranks], varied=False)
+    alike = not ranks[0].inputs or _alike([rank.inputs for rank in ranks], varied=False)
     return f"{equal}{f'The {len(ranks)} ranks saw different samples.' * (not alike)}".strip()
 
 
@@ -68,8 +68,9 @@ def _same_samples(ranks: Sequence[RankReport]) -> Iterator[Flag]:
     looks = _apart(ranks)
     replicated = ranks[0].splits or (bool(looks and looks[-1]) and not any(looks[-1].values()))
     inputs, targets = [rank.inputs for rank in ranks], [rank.targets for rank in ranks]
-    # Augmentation hides it in the inputs.
-    if replicated and (_alike(inputs, varied=False) or _alike(targets, varied=True)):
+    # Augmentation hides it in the inputs, and then only the targets show it.
+    same_targets = not any(targets) or _alike(targets, varied=False)
+    if replicated and same_targets and (_alike(inputs, varied=False) or _alike(targets, varied=True)):
         fix = "Give the loader a DistributedSampler, or seed each rank's data by its rank."
         yield Flag(
             rule=RULE,

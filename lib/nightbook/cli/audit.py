@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -71,15 +72,18 @@ def _quoted(word: str) -> str:
 def _report(name: str, find: Callable[[_Commands], list["Finding"]], as_json: bool) -> None:
     from nightbook.api.watched_command import Command
     from nightbook.checks.verdict import of_findings
+    from nightbook.machine import devices
     from nightbook.report import text
     from nightbook.store.secrets import Redactor
     from nightbook.store.summary import EXIT_CODES, RecipeVerdict
 
+    if sys.stderr.isatty():
+        print("Running it, up to its first steps...", file=sys.stderr)
     start, hide = time.monotonic(), Redactor(os.environ)
     with tempfile.TemporaryDirectory(prefix="nightbook-") as scratch:
         try:
             verdict = of_findings(
-                name, find(lambda line: Command(line, Path.cwd(), Path(scratch, "output.log"), "auto"))
+                name, find(lambda line: Command(line, Path.cwd(), Path(scratch, "output.log"), devices.choose("auto")))
             )
         except UsageError:
             raise

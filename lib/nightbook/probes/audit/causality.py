@@ -1,6 +1,6 @@
 """Where the labels are the inputs shifted by one, no output depends on a later token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,7 +35,7 @@ class Causality(Rule):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._tasks: dict[nn.Module, list[_Task]] = {}
+        self._tasks: dict[tuple[nn.Module, int], list[_Task]] = {}  # by how far the labels are ahead
         self._places: dict[nn.Module, str] = {}
         self._causal: list[str] = []
 
@@ -47,30 +47,33 @@ class Causality(Rule):
         if labels.is_floating_point() or scores.ndim < 2:
             return
         for model, call in list(self.scene.calls.items())[-2:]:
-            if model not in self._tasks:
+            for shift in (1, 0, 2) if (model, 1) not in self._tasks else ():
                 with private.unobserved():
-                    tasks = [
-                        _Task(call, tokens, time_first, labelled, scores.shape[1])
-                        for tokens in private.tensors_in((call.inputs, call.keywords))
-                        for time_first in (False, True)
-                        if (labelled := _next_tokens(tokens, labels, given.get("ignore_index", -100), time_first))
-                        is not None
-                    ]
+                    tasks = list(_tasks(call, labels, given.get("ignore_index", -100), scores.shape[1], shift))
                 if tasks:
-                    self._tasks[model], self._places[model] = tasks, places.line()
+                    self._tasks[model, shift], self._places[model] = tasks, places.line()
+                    break
 
     def experiment(self) -> None:
-        for model, tasks in self._tasks.items():
+        for (model, shift), tasks in self._tasks.items():
+            if shift != 1 and (model, 1) in self._tasks:  # a further head
+                continue
             leaks: list[float] = []
             for task in tasks:
                 with suppress(Exception):  # another token may be no valid input
                     leaks += self._leak(model, task)
-            if leaks and all(leaks):  # a source that is to be copied is the labels too, and may be seen whole
+            name, place = self.scene.name(model), self._places[model]
+            # One causal input is enough: a source that is to be copied is the labels too, and may be seen whole.
+            if not all(leaks) and shift == 1:
+                self._causal.append(name)
+            elif not all(leaks):
+                which = "the token that it has just read" if shift == 0 else "the token after the next"
+                self.flag(name, f"is causal, but each label is {which}", "Shift the labels once.", place, "suspect")
+            elif leaks and shift == 1:
                 problem = "predicts the next token, but its outputs depend on later tokens, so it can read its labels"
-                fix = "Mask the future: is_causal=True, a triangular mask, or padding on the left."
-                self.flag(self.scene.name(model), problem, fix, self._places[model])
-            elif leaks:
-                self._causal.append(self.scene.name(model))
+                self.flag(
+                    name, problem, "Mask the future: is_causal=True, a triangular mask, or padding on the left.", place
+                )
 
     def held(self) -> str:
         return f"No output of {' or '.join(self._causal)} depends on a later token." if self._causal else ""
@@ -113,18 +116,23 @@ class Causality(Rule):
         return found.transpose(0, 1) if task.time_first else found
 
 
-def _next_tokens(tokens: Tensor, labels: Tensor, ignored: int, time_first: bool) -> Tensor | None:
-    """By row and position, where the label is the next token. None unless every label is."""
-    if tokens.ndim != 2 or tokens.dtype not in (torch.int64, torch.int32) or min(tokens.shape) < 1:
-        return None
-    rows = tokens.T if time_first else tokens
-    if labels.numel() not in (rows.numel(), rows[:, 1:].numel()):
-        return None
-    by_row = labels.reshape(-1, len(rows)).T if time_first else labels.reshape(len(rows), -1)
-    by_row = by_row[:, : rows.shape[1] - 1].to(rows.device)
-    counted = (by_row != ignored) & (by_row >= 0)
-    follows = counted & (by_row == rows[:, 1:])
-    new = follows & (by_row != rows[:, :-1])
-    # The end of a row may be labelled, and yet be padded in the inputs.
-    wrong = (counted & ~follows).sum(1)
+def _tasks(call: Step, labels: Tensor, ignored: int, classes: int, shift: int) -> Iterator[_Task]:
+    for tokens in private.tensors_in((call.inputs, call.keywords)):
+        if tokens.ndim != 2 or tokens.dtype not in (torch.int64, torch.int32) or not tokens.numel():
+            continue
+        for time_first, rows in ((False, tokens), (True, tokens.T)):
+            if rows.shape[1] > shift and labels.numel() in (rows.numel(), rows[:, 1:].numel()):
+                by_row = labels.reshape(-1, len(rows)).T if time_first else labels.reshape(len(rows), -1)
+                if (labelled := _ahead(rows, by_row.to(rows.device), ignored, shift)) is not None:
+                    yield _Task(call, tokens, time_first, labelled, classes)
+
+
+def _ahead(rows: Tensor, labels: Tensor, ignored: int, shift: int) -> Tensor | None:
+    """By row and position, where the label is the token `shift` places on. None unless every label is."""
+    length = rows.shape[1] - max(shift, 1)
+    labels = labels[:, :length]
+    counted = (labels != ignored) & (labels >= 0)
+    follows = counted & (labels == rows[:, shift : shift + length])
+    new = follows & (rows[:, :length] != rows[:, 1 : 1 + length])
+    wrong = (counted & ~follows).sum(1)  # the end of a row may be labelled, and yet be padded in the inputs
     return follows if new.sum() >= _ENOUGH and wrong.max() <= 1 and 4 * wrong.sum() <= new.sum() else None

@@ -47,7 +47,7 @@ class Evaluation(Rule):
 
     def function_returned(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
         if self.scene.layers and not self.scene.layers[0].training:
-            self._note(switches.of_function(name, args, kwargs))
+            self._note(switches.of_function(self.scene.layers[-1], name, args, kwargs))
 
     def _note(self, switch: switches.Switch | None) -> None:
         model, layer = self.scene.layers[0], self.scene.layers[-1]

@@ -9,12 +9,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from nightbook.probes.private import Args, Kwargs
 
 _SCORES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div", "argmax", "max", "topk", "eq", "__eq__")
+_READS = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__format__", "__repr__")
 _FILLS = ("__setitem__", "copy_")
 
 
 @dataclass(eq=False)
 class Purpose:
-    used: bool = False  # at all
+    used: bool = False  # its values, and not only its shape
     scored: bool = False  # by a loss function, or by looking for the best class
     feeds: bool = False  # a result that has a gradient
 
@@ -32,8 +33,8 @@ class Flow:
         purposes = {one for tensor in near((*args, *kwargs.values())) for one in self._marks.get(tensor, ())}
         made = near([args[0] if name in _FILLS else result]) if purposes else []
         for purpose in purposes:
-            purpose.used = True
             purpose.scored |= name.endswith(_SCORES) and not name.endswith("softmax")
+            purpose.used |= purpose.scored or name in _READS
             purpose.feeds |= any(tensor.requires_grad for tensor in made)
             for tensor in made if not purpose.feeds else ():
                 self.mark(tensor, purpose)

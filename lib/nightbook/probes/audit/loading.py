@@ -1,6 +1,7 @@
 """Workers and epochs do not repeat their order, their batches or their random numbers."""
 
 import linecache
+import math
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,7 +19,7 @@ from nightbook.probes.audit.scene import Scene
 from nightbook.probes.private import around
 
 _KEPT = 64  # of an epoch's first batches
-_NO_CHANCE = 10  # samples that come in the same order
+_NO_CHANCE = 1e-6  # that shuffling gives the same order again
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _LOADER = "the loader"
 
@@ -150,12 +151,15 @@ class Loading(Rule):
         sampler, order = epoch.loader.sampler, epoch.order
         sets = any(hasattr(one, "set_epoch") for one in epoch.samplers)
         fix = "Call sampler.set_epoch(epoch) before each epoch." if sets else "Seed once, and not before each epoch."
+        chance = 1.0
         for other in earlier:
             shared = min(len(order), len(other.order))
-            if len(set(order[:shared])) >= _NO_CHANCE and order[:shared] == other.order[:shared]:
-                self.flag(_LOADER, "is meant to shuffle, but has the same order in each epoch", fix, epoch.place)
-            elif order[:shared] != other.order[:shared]:
+            if order[:shared] == other.order[:shared]:
+                chance /= math.factorial(min(len(set(order[:shared])), 20))
+            else:
                 self._held["Each epoch had its own order."] = None
+        if chance < _NO_CHANCE:
+            self.flag(_LOADER, "is meant to shuffle, but has the same order in each epoch", fix, epoch.place)
         never_set = isinstance(sampler, data.DistributedSampler) and not (epoch.may_set_epoch or sampler.epoch)
         if never_set and len(self._epochs) == 1:
             problem = "has a DistributedSampler whose set_epoch nothing calls, so a second epoch will repeat this order"

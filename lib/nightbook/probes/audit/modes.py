@@ -50,10 +50,11 @@ class Modes(Rule):
 
     def function_returned(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
         self._flow.follow(name, args, kwargs, result)
-        self._note(switches.of_function(name, args, kwargs))
+        if self.scene.layers:
+            self._note(switches.of_function(self.scene.layers[-1], name, args, kwargs))
 
     def _note(self, switch: switches.Switch | None) -> None:
-        if not (switch and self._site and self.scene.layers):
+        if not (switch and self._site):
             return
         layer = self.scene.layers[-1]
         if switch.on:

@@ -23,15 +23,15 @@ class Ranks(Listener):
         self._wrapped: set[str] = set()  # the weights that DDP is to keep equal on all ranks
         self._splits = False  # a wrapper shows that the ranks are meant to share out the samples
         self._place = self._bypass = ""
+        self._several = False
 
     def model_called(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
         ranks, steps = place_among_ranks()[1], self._scene.observer.steps
         if ranks == 1 or private.is_evaluating():
             return
-        self._inputs[steps].append(
-            glances.digest([one for one in private.tensors_in((args, kwargs)) if not one.grad_fn])
-        )
-        self._place = self._place or places.line()
+        if given := [one for one in private.tensors_in((args, kwargs)) if not one.grad_fn]:
+            self._inputs[steps].append(glances.digest(given))
+        self._several, self._place = True, self._place or places.line()
         self._splits |= hasattr(model, "set_requires_gradient_sync") or private.in_first_fsdp(model)
         if steps not in self._weights:
             wrappers = [one for one in self._scene.observer.modules() if isinstance(one, DistributedDataParallel)]
@@ -49,12 +49,12 @@ class Ranks(Listener):
 
     def loss_called(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
         target = facts.by_name(function, args, kwargs).get("target")
-        if self._inputs and isinstance(target, Tensor) and not private.is_evaluating():
+        if self._several and isinstance(target, Tensor) and not private.is_evaluating():
             self._targets[self._scene.observer.steps].append(glances.digest(target))
 
     def look(self) -> None:
         """Where training goes on, since code may average the weights after a step."""
-        if self._inputs and not any(map(private.in_first_fsdp, self._scene.calls)):
+        if self._several and not any(map(private.in_first_fsdp, self._scene.calls)):
             whole = filter(private.is_replica, self._scene.owners)
             readings = {self._scene.name(parameter): read([glances.sample(parameter)]) for parameter in whole}
             self._weights[self._scene.observer.steps] = {name: (one.norm, one.dot) for name, one in readings.items()}

@@ -1,8 +1,10 @@
 """What a checkpoint computes again is what it computed before."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -62,7 +64,7 @@ class Recomputing(Rule):
                 values = glances.sample(tensor)
                 with private.unobserved():
                     gap = (torch.stack(earlier) - values).norm(dim=1).min()
-                    self._found = bool(gap > _ROUND_OFF * values.norm())
+                    self._found = bool(gap > _ROUND_OFF * values.norm()) and _in_checkpoint()
                 if self._found:  # all that follows it differs too
                     name = self.scene.name(source) if isinstance(source, nn.Module) else str(source)
                     problem = (
@@ -76,3 +78,10 @@ class Recomputing(Rule):
 
 def _first(output: Any) -> list[Tensor]:
     return [tensor for tensor in private.tensors_in(output) if tensor.is_floating_point() and not tensor.is_nested][:1]
+
+
+def _in_checkpoint() -> bool:
+    """Torch's, or one of the user's own. A solver's backward pass also calls layers, but on new inputs."""
+    codes = (frame.f_code for frame in places.frames())
+    names = (Path(code.co_filename).name + getattr(code, "co_qualname", code.co_name) for code in codes)
+    return any(re.search("checkpoint|recomput", name, re.IGNORECASE) for name in names)

@@ -1,13 +1,11 @@
 """Weights that were tied stay one tensor."""
 
 import weakref
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.optim.optimizer import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from nightbook.probes import places
@@ -39,7 +37,7 @@ class Tying(Rule):
         else:
             self._homes[parameter] = slot
 
-    def gradients_given(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+    def stepped(self, before: dict[Tensor, Tensor]) -> None:
         for tie, place in self._ties.items():
             one, other = map(_tensor, tie)
             if one is None or other is None or not (one in self.scene.trained and other in self.scene.trained):
