@@ -34,6 +34,10 @@ class Pair:
     call: int = 0  # of an evaluation
 
     @property
+    def place(self) -> tuple[int, Phase, int, str]:
+        return self.step, self.phase, self.call, self.name
+
+    @property
     def ratio(self) -> float:
         """The difference as a multiple of the tolerance."""
         if self.stored is None or self.found is None:

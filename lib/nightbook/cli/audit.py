@@ -72,7 +72,7 @@ def _quoted(word: str) -> str:
 def _report(name: str, find: Callable[[_Commands], list["Finding"]], as_json: bool) -> None:
     from nightbook.api.watched_command import Command
     from nightbook.checks.verdict import of_findings
-    from nightbook.machine import devices
+    from nightbook.machine import device
     from nightbook.report import text
     from nightbook.store.secrets import Redactor
     from nightbook.store.summary import EXIT_CODES, RecipeVerdict
@@ -83,7 +83,7 @@ def _report(name: str, find: Callable[[_Commands], list["Finding"]], as_json: bo
     with tempfile.TemporaryDirectory(prefix="nightbook-") as scratch:
         try:
             verdict = of_findings(
-                name, find(lambda line: Command(line, Path.cwd(), Path(scratch, "output.log"), devices.choose("auto")))
+                name, find(lambda line: Command(line, Path.cwd(), Path(scratch, "output.log"), device.choose("auto")))
             )
         except UsageError:
             raise

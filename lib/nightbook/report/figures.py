@@ -149,7 +149,7 @@ def replay_map(stored: Trace, found: Trace) -> tuple[Axes, str]:
     forward = [_layer(pair) for pair in compared if pair.phase in ("input", "forward")]
     grid = grid.reindex(index=list(dict.fromkeys([*forward, *grid.index])), columns=cells.column.unique())
     began = traces.origin(compared)
-    first = cells.iloc[next(number for number, pair in enumerate(compared) if pair is began)]
+    first = cells.iloc[next(number for number, pair in enumerate(compared) if began and pair.place == began.place)]
     axes, stride = _axes(5.0), math.ceil(len(grid) / _MAX_LABELS)
     colours = ListedColormap(["#dfe8ee", "#fbd9a5", _ORANGE, _RED])
     labels = [_literal(layer) if row % stride == 0 else "" for row, layer in enumerate(grid.index)]

@@ -1,5 +1,6 @@
 """What the rules share: names, the running layers, the latest training calls, and which gradients a pass reached."""
 
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -38,7 +39,10 @@ class Scene(Listener):
         self._met_in: dict[nn.Module, int] = {}
 
     def name(self, thing: Tensor | nn.Module) -> str:
-        return self.names.of_parameter(thing) if isinstance(thing, Tensor) else self.names.of_module(thing)
+        """A tensor that has replaced another has its name."""
+        if isinstance(thing, Tensor):
+            return re.sub(r"(?<!^parameter)#\d+$", "", self.names.of_parameter(thing))
+        return self.names.of_module(thing)
 
     def trains(self, module: nn.Module) -> bool:
         return self.sharded or any(parameter in self.trained for parameter in module.parameters())
