@@ -4,9 +4,11 @@ import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn import utils
 from torch.nn.utils import clip_grad
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
@@ -23,9 +25,12 @@ def around_clipping(handle: Callable[[Callable[[], Any], list[Tensor], float, bo
     It hooks the insides of both functions, since a program may have imported them by name already.
     """
 
-    def by_norm(real: Callable[..., None], parameters: Any, limit: Any, norm: Tensor, *more: Any, **named: Any) -> None:
+    def by_norm(
+        real: Callable[..., None], parameters: Any, max_norm: Any, total_norm: Tensor, *more: Any, **named: Any
+    ) -> None:
         tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        handle(lambda: real(tensors, limit, norm, *more, **named), tensors, float(limit), glances.largest(norm) > limit)
+        work = partial(real, tensors, max_norm, total_norm, *more, **named)
+        handle(work, tensors, float(max_norm), glances.largest(total_norm) > max_norm)
 
     def grouped(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(2)
@@ -36,6 +41,7 @@ def around_clipping(handle: Callable[[Callable[[], Any], list[Tensor], float, bo
 
     with (
         around(clip_grad, "_clip_grads_with_norm_", by_norm),
+        around(utils, "clip_grads_with_norm_", by_norm),
         around(clip_grad, "_group_tensors_by_device_and_dtype", grouped),
     ):
         yield

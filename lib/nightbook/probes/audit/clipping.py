@@ -38,6 +38,7 @@ class Clipping(Rule):
         self._scaled: dict[Tensor, float] = {}  # the gradients that carry a loss scale
         self._unscaled: set[Tensor] = set()
         self._too_early: Counter[str] = Counter()
+        self._empty: str | None = None  # the place of a call with nothing to clip
         self._in_time = self._any_scaled = False
 
     def hooks(self) -> list[AbstractContextManager[Any]]:
@@ -48,9 +49,7 @@ class Clipping(Rule):
         owners = {id(parameter.grad): parameter for parameter in self.scene.owners}
         tensors = [owners.get(id(tensor), tensor) for tensor in tensors]
         if not tensors:
-            self.flag(
-                _CLIPPING, "is given no tensors", "A generator is used up at once. Give it model.parameters() anew."
-            )
+            self._empty = places.line()
         elif limit < _MEASURES:
             self._clips.append(_Clip(set(tensors), limit, bites, places.line()))
         self.scene.note_change(tensors, clip)
@@ -98,6 +97,9 @@ class Clipping(Rule):
                 self.flag(_CLIPPING, problem, "Clip once, after the step's last backward pass.", partial.place)
 
     def conclude(self) -> None:
+        if self._empty is not None and not self._in_time:
+            fix = "A generator is used up at once. Give it model.parameters() anew."
+            self.flag(_CLIPPING, "is given no tensors", fix, self._empty)
         for place, steps in self._too_early.items():
             if steps > 1 or not self._in_time:
                 problem = "does not come between the last backward pass and the step, so the step is not clipped"
