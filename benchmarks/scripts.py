@@ -33,7 +33,7 @@ FOLDER = "SCRIPTS_PYTHON_FOLDER"  # a kernel puts its own first on the PATH
 OTHER_MACHINE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "OMP_NUM_THREADS": "2"}
 LARGER = {  # where the steps, and not the start, take the time
     "nanogpt, 11M weights": f"{SCRIPTS['nanogpt']} --n_layer=6 --n_embd=384 --block_size=128 --compile=False",
-    "timm, ResNet-18": f"{SCRIPTS['timm']} --model resnet18 --img-size 128 --no-prefetcher -j 0 --mixup 0",
+    "timm, ResNet-18": f"{SCRIPTS['timm']} --model resnet18 --img-size 128 --no-prefetcher -j 1 --mixup 0 --epochs 9",
     "dcgan, full width": f"{SCRIPTS['dcgan']} --ngf 64 --ndf 64 --batchSize 64",
 }
 # Runs a script until a step. Its first arguments are that step, and the default dtype.
@@ -157,7 +157,9 @@ def timed(root: Path, only: str, *, audit: bool = False) -> bool:
                     "{out}", scratch
                 )
                 start = time.perf_counter()
-                subprocess.run(["bash", "-c", line], cwd=root, check=True, capture_output=True)
+                subprocess.run(
+                    ["bash", "-c", line], cwd=root, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+                )
                 plain, start = time.perf_counter() - start, time.perf_counter()
                 if audit:
                     assert nightbook(root, "audit", "--", command).returncode in (0, 1)
