@@ -176,6 +176,22 @@ def test_repeated_random_numbers_show_before_the_first_epoch_ends(run, options, 
     assert [found in line for line in said(run)] == [True] * bool(found)
 
 
+def test_a_checkpoint_that_only_a_later_pass_computes_again_is_compared_with_its_own_call(run):
+    def fit():
+        maker, judge = nn.Linear(3, 3), nn.Linear(3, 1)
+        optimizers = [torch.optim.SGD(part.parameters(), 0.1) for part in (judge, maker)]
+        while True:
+            for own, optimizer in enumerate(optimizers):
+                optimizer.zero_grad()
+                made = checkpoint(maker, torch.randn(8, 3), use_reentrant=False)
+                judge(made if own else made.detach()).sum().backward()
+                optimizer.step()
+
+    run.audit(fit)
+    assert not said(run)
+    assert "audit: checkpointing" in run.record.findings
+
+
 class DropPath(nn.Module):
     def forward(self, x):
         return x * (torch.rand(len(x), 1) > 0.1)

@@ -67,7 +67,9 @@ def test_the_audit_of_a_command_names_the_line_and_can_allow_it(script):
 
 
 @pytest.mark.parametrize(
-    ("line", "said"), [("echo hello", "does not train with PyTorch"), ("no-such-program", "status 127")]
+    ("line", "said"),
+    [("echo" + " hello" * 99, "does not train with PyTorch"), ("no-such-program", "status 127")],
+    ids=["echo", "missing"],
 )
 def test_what_cannot_be_audited_is_an_error(project, line, said):
     found = json.loads(project("audit", "--json", "--", line, code=3))

@@ -54,7 +54,7 @@ def same(
 
 def _line(words: list[str]) -> str:
     """Words stay as they were typed, but for variables that are set before the program."""
-    if len(words) == 1 and not Path(words[0]).exists():
+    if len(words) == 1 and not os.path.exists(words[0]):
         return words[0]
     start = next(
         (at for at, word in enumerate(words) if not ("=" in word and word.partition("=")[0].isidentifier())), 0

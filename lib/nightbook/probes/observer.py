@@ -77,6 +77,8 @@ class Observer(TorchFunctionMode):
         self._light = light
         self._telling = False
         self.listeners: list[Listener] = []
+        self._known: list[Listener] = []
+        self._hearing: dict[str, list[tuple[Listener, Callable[..., None]]]] = {}
         self.steps = 0
         self._modules: list[weakref.ref[nn.Module]] = []
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -157,13 +159,22 @@ class Observer(TorchFunctionMode):
     def _tell(self, event: str, *details: Any) -> None:
         outer, self._telling = self._telling, True
         try:
-            for listener in self.listeners:
+            for listener, hear in self._hearers(event):
                 try:
-                    getattr(listener, event)(*details)
+                    hear(*details)
                 except Exception as error:
                     listener.failed(error)
         finally:
             self._telling = outer
+
+    def _hearers(self, event: str) -> list[tuple[Listener, Callable[..., None]]]:
+        """Those that do anything about it. With many tiny operators, calling the others would double a step's time."""
+        if self._known != self.listeners:
+            self._known, self._hearing = list(self.listeners), {}
+        if event not in self._hearing:
+            own = (one for one in self.listeners if getattr(type(one), event) is not getattr(Listener, event))
+            self._hearing[event] = [(listener, getattr(listener, event)) for listener in own]
+        return self._hearing[event]
 
     def _made(self, make: Callable[..., None], module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         make(module, *args, **kwargs)

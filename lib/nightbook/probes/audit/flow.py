@@ -23,12 +23,14 @@ class Purpose:
 class Flow:
     def __init__(self) -> None:
         self._marks = WeakTensorKeyDictionary()
+        self._marked = False
 
     def mark(self, tensor: Tensor, purpose: Purpose) -> None:
+        self._marked = True
         self._marks[tensor] = self._marks.get(tensor, frozenset()) | {purpose}
 
     def follow(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
-        if not self._marks or (name == "__get__" and not isinstance(result, Tensor)):
+        if not self._marked or (name == "__get__" and not isinstance(result, Tensor)):
             return
         purposes = {one for tensor in near((*args, *kwargs.values())) for one in self._marks.get(tensor, ())}
         made = near([args[0] if name in _FILLS else result]) if purposes else []

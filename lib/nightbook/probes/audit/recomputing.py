@@ -30,6 +30,7 @@ class Recomputing(Rule):
         self._places: dict[Hashable, str] = {}
         self._compared = 0
         self._found = False
+        self._sure_from: int | None = None  # the step from which all outputs have been kept, once it recomputes
 
     def hooks(self) -> list[AbstractContextManager[Any]]:
         return [set_checkpoint_early_stop(False)]  # or the last layer would not return
@@ -51,14 +52,17 @@ class Recomputing(Rule):
         return f"{self._compared:,} outputs that were computed again were as before." if self._compared else ""
 
     def _keep(self, source: Hashable, output: Any) -> None:
-        if (self._compared or self.scene.observer.steps < 2) and not private.is_evaluating():
+        if (not self.scene.passes or self._sure_from is not None) and not private.is_evaluating():
             for tensor in _first(output):
                 self._steps[-1][source, tensor.shape].append(glances.sample(tensor))
                 if source not in self._places:
                     self._places[source] = places.line()
 
     def _compare(self, source: Hashable, output: Any) -> None:
-        for tensor in _first(output) if not self._found else ():
+        steps = self.scene.observer.steps
+        if self._sure_from is None:
+            self._sure_from = steps + 2 if self.scene.passes else 0
+        for tensor in _first(output) if steps >= self._sure_from and not self._found else ():
             if earlier := [values for step in self._steps for values in step.get((source, tensor.shape), ())]:
                 self._compared += 1
                 values = glances.sample(tensor)

@@ -98,7 +98,7 @@ class Scene(Listener):
         self.layers.pop()
 
     def backward_begins(self, losses: Sequence[Tensor], scale: float) -> None:
-        loose = [] if self.sharded else leaves(loss.grad_fn for loss in losses)
+        loose = [] if self.sharded or self.observer.steps > 2 else leaves(loss.grad_fn for loss in losses)
         for parameter in (*self.held(), *(leaf for leaf in loose if isinstance(leaf, nn.Parameter))):
             if parameter.requires_grad:
                 self.owners.setdefault(parameter, None)

@@ -13,7 +13,7 @@ from nightbook.probes.audit.rule import Rule
 from nightbook.probes.audit.scene import Scene
 from nightbook.probes.private import Args, Kwargs
 
-_STEPS = 3  # in which it looks
+_STEPS = 2  # in which it looks
 _SUMS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
 _LINEAR = ("AddBackward", "SubBackward", "MeanBackward", "SumBackward", "CloneBackward", "ToCopyBackward")
 _FACTORS = ("MulBackward", "DivBackward")
