@@ -78,6 +78,7 @@ def train(bug=""):
             scaler.unscale_(optimizer)
         if bug != "scaler passed over":
             nn.utils.clip_grad_norm_(weights if bug == "generator used up" else model.parameters(), 0.5)
+        model.norm.bias.grad = None  # as some methods hold a layer back at first
         if bug == "cleared too early":
             optimizer.zero_grad(set_to_none=False)
         if bug == "scaler passed over":
@@ -99,7 +100,7 @@ FAULTS = {
     "result dropped": "suspect weights: norm.weight.* though its layer runs",
     "bfloat16": "fail weights: norm.weight.* bfloat16 rounds",
     "no step": "fail weights: the training.* 6 backward passes, and no step",
-    "cleared too early": "fail weights: .* lost its gradient",
+    "cleared too early": "fail weights: the optimizer.* cleared at each step",
     "untied": "fail tying: head.weight.* tied to embed.weight",
     "never cleared": "fail gradients: .*earlier step",
     "clipped while scaled": "fail clipping: .*loss scale",
@@ -190,6 +191,20 @@ def test_a_checkpoint_that_only_a_later_pass_computes_again_is_compared_with_its
     run.audit(fit)
     assert not said(run)
     assert "audit: checkpointing" in run.record.findings
+
+
+def test_a_model_and_an_optimizer_from_before_the_audit(run):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1))
+    optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+
+    def fit():
+        while True:
+            model.zero_grad()
+            model(torch.randn(8, 3)).sum().backward()
+            optimizer.step()
+
+    run.audit(fit)
+    assert [line.split(":")[:2] for line in said(run)] == [["fail weights", " 1.weight"]]
 
 
 class DropPath(nn.Module):

@@ -98,6 +98,29 @@ def test_functions_that_make_no_step_are_compared_by_what_they_return(run, secon
     assert only(run).outcome == outcome
 
 
+def test_samples_that_are_drawn_in_pieces_are_the_same_samples(run):
+    def fit(pieces):
+        model = nn.Sequential(nn.Embedding(99, 4), nn.Dropout(), nn.Linear(4, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            for _ in range(pieces):
+                model(torch.randint(99, (8 // pieces,))).sum().backward()
+            optimizer.step()
+
+    run.same("pieces", partial(fit, 1), partial(fit, 4))
+    assert only(run).outcome == "pass"
+
+
+def test_dropout_in_decoding_is_switched_off(run):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), torch.randn(3, 4)
+    run.same(
+        "rows",
+        torch.no_grad()(lambda: model(x)),
+        torch.no_grad()(lambda: torch.stack([*map(model, x.flip(0))]).flip(0)),
+    )
+    assert only(run).message.endswith("same, in float64. Dropout was off, since the two draw it in other pieces.")
+
+
 def test_what_does_not_repeat_or_is_not_finite_is_no_bug_and_no_pass(run):
     run.same("unseeded", *[lambda: np.random.default_rng().random(3)] * 2)
     run.same("nan", *[lambda: torch.tensor([float("nan")])] * 2)

@@ -252,6 +252,7 @@ class Observer(TorchFunctionMode):
         if self._stepping > 1:  # a wrapper, or a subclass, calls another `step`
             return None
         self._by_hand = False
+        self.optimizers.add(optimizer)  # it may have been made before
         self._begin_step()
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._before = {parameter: self._kept(parameter) for parameter in parameters}

@@ -43,17 +43,17 @@ class Side(Listener):
 
     @contextmanager
     def attached(self, jitter_seed: int | None, *, dropout: bool) -> Iterator["Side"]:
-        def first(inner: Call) -> Call:
-            def noting(operator: Any, args: Args, kwargs: Kwargs) -> Any:
-                if self._observer.in_model and not private.is_evaluating():
-                    self._note(operator, args, kwargs)
-                return inner(operator, args, kwargs)
+        observer = self._observer
 
-            return (
-                noting
-                if dropout
-                else without_dropout(noting, lambda: self._observer.in_model or self._observer.in_backward)
-            )
+        def first(served: Call) -> Call:
+            def noting(operator: Any, args: Args, kwargs: Kwargs) -> Any:
+                if observer.in_model:
+                    self._note(operator, args, kwargs)
+                # Torch's own numbers are the same in one piece or in several. Served weights are, on any shards.
+                own = private.draws(operator, args, kwargs) and private.name_of(operator) not in ("normal_", "uniform_")
+                return operator(*args, **kwargs) if own else served(operator, args, kwargs)
+
+            return noting if dropout else without_dropout(noting, lambda: observer.in_model or observer.in_backward)
 
         self._observer.listeners.append(self)
         with (
@@ -119,13 +119,14 @@ class Side(Listener):
 
     def _note(self, operator: Any, args: Args, kwargs: Kwargs) -> None:
         step = self._steps[self._observer.steps]
-        shape = str(
-            [*args[0].shape] if args and isinstance(args[0], Tensor) else [arg for arg in args if isinstance(arg, list)]
-        )
-        if private.draws(operator, args, kwargs):
-            (step.dropout if is_dropout(operator) else step.noise).append(shape)
+        if is_dropout(operator):
+            step.dropout.append(f"{args[0].device.type} {[*args[0].shape]}")
+        elif private.is_evaluating():
+            return
+        elif private.draws(operator, args, kwargs):
+            step.noise.append(str([[*arg.shape] if isinstance(arg, Tensor) else arg for arg in args]))
         elif "batch_norm" in private.name_of(operator) and private.arguments(operator, args, kwargs).get("training"):
-            step.batch_norms += [shape] * (len(args[0]) > 1)  # instance norm comes as a batch of one
+            step.batch_norms += [str([*args[0].shape])] * (len(args[0]) > 1)  # instance norm comes as a batch of one
 
     def _page(self, phase: "Phase") -> Page:
         return self._book.page(self._observer.steps, phase)

@@ -1,7 +1,7 @@
 """Each trainable tensor that is used gets a gradient, is in an optimizer, and moves."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,8 +29,7 @@ class _Weight:
     nonzero: bool = False  # in one of them
     held: bool = False
     offered: int = 0  # steps of its optimizer
-    given: int = 0  # those with a gradient other than zero
-    rates: tuple[float, ...] = ()  # the learning rates of those
+    rates: tuple[float, ...] = ()  # the learning rates of those with a gradient other than zero
     peak: float = 0.0  # where a schedule keeps it, the learning rate that it is built on
     pull: float = 0.0  # the largest learning rate times gradient
     plain: bool = True  # its optimizer keeps nothing that could carry a lost update on
@@ -54,6 +53,8 @@ class Weights(Rule):
         self._cut: dict[Tensor, str] = {}  # where a result of each was cut off from autograd
         self._cuts: dict[Any, str] = {}  # this step's, by the node
         self._last_pass = ""
+        self._full: set[str] = set()  # the places of steps that were given any gradient
+        self._empty: Counter[str] = Counter()  # and of those that had lost them all
 
     def layer_called(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if layer in self._used or not layer.training or private.is_evaluating():
@@ -86,13 +87,18 @@ class Weights(Rule):
 
     def gradients_given(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         place = places.line()
+        # Some methods drop the gradients of single layers for a while.
+        if any(glances.any_nonzero(parameter.grad) for parameter in parameters):
+            self._full.add(place)
+        elif any(self._weights[p].nonzero and self.scene.edited(p) for p in parameters):
+            self._empty[place] += 1
         for group in optimizer.param_groups:
             rate = 1.0 if group.get("lr") is None else float(group["lr"])
             for parameter in group["params"]:
                 weight = self._weights[parameter]
                 weight.held, weight.offered, weight.place = True, weight.offered + 1, place
                 if not (weight.moved and weight.nonzero) and glances.any_nonzero(parameter.grad):
-                    weight.nonzero, weight.given, weight.rates = True, weight.given + 1, (*weight.rates, rate)
+                    weight.nonzero, weight.rates = True, (*weight.rates, rate)
                     weight.peak = float(group.get("max_lr", group.get("initial_lr", 0.0)))
                     weight.pull = max(weight.pull, rate * glances.largest(parameter.grad))
                     weight.plain = type(optimizer).__module__.startswith("torch.")
@@ -120,6 +126,10 @@ class Weights(Rule):
         for parameter, weight in self._weights.items():
             weight.held |= parameter in held
             weight.moved = weight.moved or weight.checksum not in (None, glances.checksum(parameter))
+        for place, steps in self._empty.items():
+            if steps > 1 and place not in self._full:
+                fix = "Call zero_grad() before backward(), or after step()."
+                self.flag("the optimizer", "finds the gradients cleared at each step", fix, place)
         for parameter, layer in scene.owners.items():
             weight = self._weights[parameter]
             if weight.nonzero and not weight.moved:
@@ -140,9 +150,6 @@ class Weights(Rule):
             if weight.reached >= min(self.scene.observer.steps, 2 * _PATIENCE) >= _PATIENCE:
                 place = self.scene.made_at.get(held[parameter], "")
                 self.flag(name, "gets gradients, but its optimizer makes no step", "Call its step().", place, "suspect")
-        elif not weight.given:
-            problem = "has lost its gradient by the time of each step"
-            self.flag(name, problem, "Call zero_grad() before backward(), or after step().", weight.place)
         elif sum(rate > 0 for rate in weight.rates) >= 2:
             self._rounded(parameter, weight)
 
@@ -151,23 +158,14 @@ class Weights(Rule):
     ) -> None:
         if not layer.training if layer is not None else weight.reached < 2:
             return  # a fixed network that gradients pass through, or a tensor of one step
-        name, made_at = self.scene.name(parameter), self.scene.made_at
-        if not held:
-            if glances.largest(parameter) * 1e-4 < glances.largest(
-                parameter.grad if parameter.grad is not None else parameter
-            ):
-                self.flag(
-                    name, "gets gradients, but never moves", f"Update it too. {_FREEZE}", self._last_pass, "suspect"
-                )
+        name, made_at, owners = self.scene.name(parameter), self.scene.made_at, self.scene.owners
+        if not held:  # the weights are changed by hand, and a tiny gradient may be rounded away
+            if parameter.grad is None or glances.largest(parameter.grad) > 1e-4 * glances.largest(parameter):
+                fix = f"Update it too. {_FREEZE}"
+                self.flag(name, "gets gradients, but never moves", fix, self._last_pass, "suspect")
             return
-        stale = next(
-            (
-                one
-                for tensor, one in held.items()
-                if self.scene.owners.get(tensor, layer) is None and not self._weights[tensor].nonzero
-            ),
-            None,
-        )
+        unused = (tensor for tensor, owner in owners.items() if owner is None and not self._weights[tensor].nonzero)
+        stale = next((held[tensor] for tensor in unused if tensor in held), None)
         fix = "Give it to the optimizer, and build that after the model's last change."
         if stale:
             fix = "The optimizer holds a tensor that the model no longer uses. Build it after the model's last change."
