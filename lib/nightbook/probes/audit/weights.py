@@ -164,7 +164,9 @@ class Weights(Rule):
                 fix = f"Update it too. {_FREEZE}"
                 self.flag(name, "gets gradients, but never moves", fix, self._last_pass, "suspect")
             return
-        unused = (tensor for tensor, owner in owners.items() if owner is None and not self._weights[tensor].nonzero)
+        unused = (
+            tensor for tensor, owner in owners.items() if owner not in self._used and not self._weights[tensor].nonzero
+        )
         stale = next((held[tensor] for tensor in unused if tensor in held), None)
         fix = "Give it to the optimizer, and build that after the model's last change."
         if stale:
