@@ -43,7 +43,7 @@ FAULTS = [
     Case(FP16, "the default gain is another", "initialisation stem.0", argument("torch.nn.init.kaiming_uniform_", a=2)),
     Case(FP16, "batch norm's epsilon is 1e-4", "forward stem.1", argument(f"{F}.batch_norm", eps=1e-4)),
     Case(QUANT, "batch norm's momentum is 0.101", "buffer bn1", argument(f"{F}.batch_norm", momentum=0.101)),
-    Case(SSD, "eval() is forgotten", "evaluation backbone.bn1", edit=("model.eval()", "pass")),
+    Case(SSD, "eval() is forgotten", "evaluation (input of )?backbone.bn1", edit=("model.eval()", "pass")),
     Case(PTB, "train() is forgotten", "forward dropout", edit=("model.train()", "pass")),
     Case(PTB, "dropout drops 1% more", "forward dropout", argument(f"{F}.dropout", p=lambda p: p * 1.01)),
     # Losses

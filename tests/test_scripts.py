@@ -63,7 +63,7 @@ def test_no_worker_survives_a_killed_torchrun_job(script, victim):
     torchrun = (
         "torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 worker.py"
     )
-    night = script.start("run", "-p", "command", torchrun)
+    night = script.start("run", "-p", "command", torchrun, "--checks", "quality")
     progress = script.latest / "job" / ".progress"
     wait_for(lambda: len(pids_in(script.root / "pids")) == 4 and progress.exists() and "loss" in progress.read_text())
     pids = pids_in(script.root / "pids")

@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from nightbook.attach import process, programs, trackers
 from nightbook.attach.process import News
 from nightbook.attach.vault import Vault
 from nightbook.errors import NightbookError, Unreplayable
-from nightbook.logs.reading import Reader
+from nightbook.logs.reading import Reader, read_log
 
 _SITE = Path(process.__file__).with_name("site")
 _PYTHONS = ("python", "python3", "torchrun", "accelerate")
@@ -47,7 +48,10 @@ class Command(Training):
             status, _, own_words = self._run(probe="none", steps=steps)
             last_words = own_words if status else last_words
         if status:
-            raise NightbookError(f"The command ended with status {status}. The end of its output: {last_words}")
+            known = "" if heard else _crash_in(self.output)
+            raise NightbookError(
+                f"The command ended with status {status}. {known or f'The end of its output: {last_words}'}"
+            )
         how = "under the audit" if probe == "audit" else "in float64"
         raise Unreplayable(failure or f"It runs as it is written, but {how} it ends with: {last_words}")
 
@@ -64,6 +68,12 @@ class Command(Training):
             finally:
                 Vault(scratch).remove_new_weights(str(self.home))
             return status, process.heard(scratch), self.output.read_bytes()[-600:].decode(errors="replace").strip()
+
+
+def _crash_in(output: Path) -> str:
+    with suppress(NightbookError):
+        return read_log(str(output)).record.error
+    return ""
 
 
 def _attaching(scratch: Path) -> dict[str, str]:
@@ -94,7 +104,7 @@ def _follower(scratch: str, output: Path) -> Callable[[bytes], bool]:
         if not (heard := process.heard(scratch)):
             reader.scanner.feed(data)
             _, curve = reader.loss_so_far() or ("", None)
-            return not curve or sum(map(math.isfinite, curve.values)) < _LOSSES_WITHOUT_TORCH
+            return not curve or (len(curve.values) < _LOSSES_WITHOUT_TORCH and all(map(math.isfinite, curve.values)))
         return not all_halted(heard)
 
     return follow

@@ -53,7 +53,7 @@ def _finding(flags: Sequence[Flag], reason: str) -> Finding:
     message = f"{first.subject} {first.problem}{f' ({first.place})' * bool(first.place)}."
     if others:
         more = f" and {len(others) - _NAMED:,} more" * (len(others) > _NAMED)
-        message += f" So it is with {', '.join(others[:_NAMED])}{more}."
+        message += f" The same goes for {', '.join(others[:_NAMED])}{more}."
     message = f"Allowed ({reason}): {message}" if reason else f"{message} {first.fix}"
     name = f"{first.rule}: {first.subject}"
     return Finding(kind="audit", name=name, outcome="known" if reason else first.outcome, message=message)

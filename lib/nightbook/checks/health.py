@@ -62,7 +62,7 @@ def _bounds(name: str, metric: Metric) -> Check:
 
 def _complete(record: RunRecord, baseline: Baseline) -> Check:
     if not record.trained:
-        return _check("finished", True, "The notebook ran as far as its replay, which is all that was asked for.")
+        return _check("finished", True, "The notebook ran as far as the checks that were asked for.")
     stored = [file for file in (baseline.quality, baseline.speed) if file]
     missing = [name for file in stored for name in file.metric_names if name not in record.metrics]
     missing += [f"the curve {name}" for file in stored for name in file.windows if name not in record.curves]
