@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import alive, pids_in
+from support import BIN, alive, pids_in
 
 from nightbook.api.probing import Probe
 from nightbook.checks.hints import describe
@@ -58,6 +58,12 @@ def replayed(project, command, calibrate=False):
     traces, problem = probe.capture([], always=calibrate, if_changed=False)
     assert not problem
     return traces
+
+
+@pytest.fixture(autouse=True)
+def _our_python(monkeypatch):
+    """As a kernel has it."""
+    monkeypatch.setenv("PATH", os.pathsep.join([str(BIN), os.environ["PATH"]]))
 
 
 @pytest.fixture
