@@ -67,10 +67,12 @@ class Side(Listener):
         self._observer.look_for_step_by_hand()
 
     def returned(self, value: Any) -> None:
-        """What a function gave back."""
+        """What a function gave back. It is compared only if no step was made."""
+        if self._observer.steps:
+            return
         with private.unobserved():
             numbers = private.map_with_paths(lambda place, leaf: _as_tensor(leaf), value)
-        for path, tensor in named_tensors(numbers) if not self._observer.steps else ():
+        for path, tensor in named_tensors(numbers):
             self._book.page(0, "logged").entries[f"result{path}"] = read([tensor])
             self._book.page(0, "logged").facts[f"result{path}"] = str([*tensor.shape])
 

@@ -70,12 +70,8 @@ class Loading(Rule):
             self._per_epoch.add(loader)
 
     def _opened(self, start: Callable[..., Any], loader: DataLoader[Any]) -> Any:
-        files = {frame.f_code.co_filename for frame in places.frames()}
-        distributed = isinstance(loader.sampler, data.DistributedSampler)
-        sources = [
-            "".join(linecache.getlines(file)) for file in files if distributed and not file.startswith("<frozen")
-        ]
-        self._opening = epoch = _Epoch(loader, places.line(), any("set_epoch" in source for source in sources))
+        may_set_epoch = isinstance(loader.sampler, data.DistributedSampler) and _callers_mention("set_epoch")
+        self._opening = epoch = _Epoch(loader, places.line(), may_set_epoch)
         try:
             iterator = start(loader)
         finally:
@@ -167,3 +163,8 @@ class Loading(Rule):
 
     def held(self) -> str:
         return " ".join(self._held)
+
+
+def _callers_mention(word: str) -> bool:
+    files = {frame.f_code.co_filename for frame in places.frames()}
+    return any(word in line for file in files if not file.startswith("<frozen") for line in linecache.getlines(file))
