@@ -3,12 +3,12 @@
 import difflib
 from collections.abc import Callable, Hashable, Mapping
 from functools import reduce
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from nightbook.checks.health import diagnoses
 from nightbook.checks.parity import differs
 from nightbook.errors import UsageError
-from nightbook.store.record import Expectation, Finding, FindingOutcome, Limited, Metric, RunRecord, TensorError
+from nightbook.store.record import Expectation, Finding, Limited, Metric, RunRecord, TensorError, gravest
 from nightbook.store.trace import Trace
 
 Field = Literal["metrics", "expectations", "parity", "findings"]
@@ -114,7 +114,7 @@ _MERGE: dict[Field, Callable[[Any, Any], Any]] = {
     "metrics": _merged_metrics,
     "expectations": lambda old, new: new if old.holds else old,
     "parity": _merged_parity,
-    "findings": lambda old, new: min(new, old, key=lambda finding: get_args(FindingOutcome).index(finding.outcome)),
+    "findings": lambda old, new: gravest(new, old),
 }
 
 

@@ -109,7 +109,7 @@ def obstacle(first: Side, second: Side, gap: Gap) -> str:
         return f"They begin from other weights: {gap}. Seed both alike, or load the same weights."
     if gap.phase != "gradient" and gap.traces[0].section(gap.step, "gradient").entries:
         return ""
-    steps = [[rank.steps[gap.step] for rank in side if gap.step < len(rank.steps)] for side in (first, second)]
+    steps = _at_step(first, second, gap)
     if not _same_samples(*steps):
         said = (
             f"They train on other samples at step {gap.step}. Give both the same samples for each step, in any order."
@@ -134,7 +134,7 @@ def describe(first: Side, second: Side, gap: Gap) -> str:
         if now.get(name, old) != old
     ]
     resumed = _resumed(first, second, gap)
-    steps = [[rank.steps[gap.step] for rank in side if gap.step < len(rank.steps)] for side in (first, second)]
+    steps = _at_step(first, second, gap)
     if gap.phase == "initialisation":
         hint = "That is before the step, so look at how weights are saved, loaded or changed between steps."
     elif gap.phase == "update":
@@ -147,6 +147,11 @@ def describe(first: Side, second: Side, gap: Gap) -> str:
     else:
         hint = "The weights and the samples match, so look at how losses are weighted, and gradients summed."
     return f"at step {gap.step}, {gap}. {hint}"
+
+
+def _at_step(first: Side, second: Side, gap: Gap) -> list[list[Circumstances]]:
+    """For each side, those of each rank."""
+    return [[rank.steps[gap.step] for rank in side if gap.step < len(rank.steps)] for side in (first, second)]
 
 
 def _resumed(first: Side, second: Side, gap: Gap) -> bool:

@@ -1,13 +1,12 @@
 """A recipe's verdict: a pure function of its run records and its baseline."""
 
 from collections.abc import Collection, Sequence
-from typing import get_args
 
 from nightbook.checks import changes, gates, health, known, parity, quality, replay, speed
 from nightbook.checks.wording import command
 from nightbook.store.baseline import Baseline
 from nightbook.store.known import KnownFailure
-from nightbook.store.record import FURTHER_KINDS, KINDS, USUAL_KINDS, Finding, FindingOutcome, Kind, RunRecord
+from nightbook.store.record import FURTHER_KINDS, KINDS, USUAL_KINDS, Finding, Kind, RunRecord, gravest
 from nightbook.store.summary import Check, RecipeVerdict, Verdict
 
 _NEED_BASELINE: tuple[Kind, ...] = ("replay", "quality", "speed")
@@ -46,7 +45,7 @@ def judge(
 def of_findings(name: str, findings: Sequence[Finding]) -> RecipeVerdict:
     """The verdict on a command that was only audited, or held against another."""
     checks = [Check(**finding.model_dump()) for finding in findings]
-    first = min(findings, key=lambda finding: get_args(FindingOutcome).index(finding.outcome))
+    first = gravest(*findings)
     if first.outcome == "fail" or len(findings) == 1:
         verdict: Verdict = "failed" if first.outcome == "fail" else "error" if first.outcome == "skipped" else "passed"
         return RecipeVerdict(name=name, profile="", verdict=verdict, message=first.message, checks=checks)

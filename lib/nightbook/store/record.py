@@ -84,6 +84,10 @@ class Finding(Model):
     message: str
 
 
+def gravest(*findings: Finding) -> Finding:
+    return min(findings, key=lambda finding: get_args(FindingOutcome).index(finding.outcome))
+
+
 def new_id(started: datetime) -> str:
     return f"{started:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
 
