@@ -110,7 +110,6 @@ def test_ranks_are_audited(script, options, code, said):
 )
 def test_two_commands(script, second, code, said):
     assert said in script("same", "--steps", 4, "--json", PYTHON, second, code=code)
-    assert not (script.root / "x.pt").exists()
 
 
 def test_a_command_recipe_audits_by_itself_and_a_known_failure_excuses_it(script):

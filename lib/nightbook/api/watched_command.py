@@ -18,7 +18,6 @@ from nightbook.api.command import execute, filled
 from nightbook.api.watching import Training, all_halted
 from nightbook.attach import process, programs, trackers
 from nightbook.attach.process import News
-from nightbook.attach.vault import Vault
 from nightbook.errors import NightbookError, Unreplayable
 from nightbook.logs.reading import Reader, read_log
 
@@ -65,10 +64,7 @@ class Command(Training):
             variables[process.VARIABLE] = json.dumps({"folder": scratch, "parent": os.getpid(), **settings})
             line = re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{shlex.quote(str(_SITE))}:", line)
             self.output.write_bytes(b"")
-            try:
-                status, _ = execute(line, self.home, variables, _follower(scratch, self.output), show=False)
-            finally:
-                Vault(scratch).remove_new_weights(str(self.home))
+            status, _ = execute(line, self.home, variables, _follower(scratch, self.output), show=False)
             return status, process.heard(scratch), self.output.read_bytes()[-600:].decode(errors="replace").strip()
 
 

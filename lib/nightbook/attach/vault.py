@@ -15,7 +15,6 @@ _NAMED = re.compile(
 )
 _BEGINS = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]|\x89HDF|.{4}\x00{4}\{\"", re.DOTALL)  # zip, pickle, safetensors
 _SETTINGS = (".json", ".yaml", ".yml")  # a checkpoint's, where they lie beside weights
-_CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
 
 
 def holds_weights(path: str) -> bool:
@@ -62,26 +61,6 @@ class Vault:
         if not (os.path.lexists(path) or os.path.abspath(path).startswith(self._folder)):
             with suppress(OSError), io.FileIO(self._entry("new", path), "w") as entry:
                 entry.write(os.fsencode(os.path.realpath(path)))
-
-    def remove_new_weights(self, suite: str) -> None:
-        """A later training could resume from them. The rest of a new folder that held some goes too. Downloads stay."""
-        new = set()
-        for name in os.listdir(self._folder):
-            if name.startswith("new-"):
-                with open(os.path.join(self._folder, name), "rb") as entry:
-                    new.add(os.fsdecode(entry.read()))
-        caches = (os.path.realpath(path) for path in (os.path.expanduser("~/.cache"), *map(os.getenv, _CACHES)) if path)
-        kept = tuple(os.path.join(cache, "") for cache in caches if not os.path.realpath(suite).startswith(cache))
-        doomed = set()
-        for path in new:
-            if holds_weights(path) and not path.startswith(kept):
-                while os.path.dirname(path) in new:
-                    path = os.path.dirname(path)
-                doomed.add(os.path.join(path, ""))
-        for path in sorted(new, reverse=True):
-            if os.path.join(path, "").startswith(tuple(doomed)):
-                with suppress(OSError):
-                    (os.rmdir if os.path.isdir(path) else os.unlink)(path)
 
     def _entry(self, kind: str, path: str) -> str:
         return os.path.join(self._folder, f"{kind}-{hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()}")
