@@ -26,6 +26,7 @@ from scratch import NIGHTBOOK
 from script_cases import FAULTS, HARMLESS, MORE_SCRIPTS, REPOSITORIES, SCRIPTS, Edit
 
 from nightbook.api.probing import Probe
+from nightbook.api.watched_command import Command
 from nightbook.store import files
 from nightbook.store.summary import RecipeVerdict, Summary
 
@@ -164,9 +165,7 @@ def timed(root: Path, only: str, *, audit: bool = False) -> bool:
                 if audit:
                     assert nightbook(root, "audit", "--", command).returncode in (0, 1)
                 else:
-                    assert Probe(command, root, Path(scratch), "cpu", steps).capture(
-                        [], always=False, if_changed=False
-                    )[0]
+                    assert Probe(Command(command, root, "cpu"), steps).capture([], always=False, if_changed=False)[0]
                 ours = time.perf_counter() - start
             shares.append(ours / (factor * plain + 5))
             print(f"| {name} | {plain:.1f} | {ours:.1f} | {shares[-1]:.2f} |", flush=True)

@@ -7,6 +7,7 @@ import pytest
 from auditing import bare_run
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
+from sandboxes import machine_called
 from support import Project
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -25,6 +26,13 @@ def _own_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "suite")
+
+
+@pytest.fixture
+def machine(request):
+    with machine_called(getattr(request, "param", "landlock")) as made:
+        yield made
+        assert not made.processes()
 
 
 @pytest.fixture(scope="session")

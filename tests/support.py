@@ -131,6 +131,11 @@ def alive(pids):
     return [pid for pid in pids if states.get(pid, psutil.STATUS_ZOMBIE) != psutil.STATUS_ZOMBIE]
 
 
+def running_in(folder):
+    """The processes that work in `folder`, or in a sandbox's copy of it."""
+    return [one.pid for one in psutil.process_iter(["cwd"]) if str(folder) in (one.info["cwd"] or "")]
+
+
 def git(folder, *arguments):
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     return subprocess.check_output(["git", "-C", str(folder), *identity, *arguments], text=True).strip()

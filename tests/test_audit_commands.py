@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from support import SCORE, alive, pids_in
+from support import SCORE, running_in
 from test_replay_commands import TORCHRUN
 
 from nightbook.store.job import Job
@@ -16,7 +16,6 @@ parser = argparse.ArgumentParser()
 for name, default in dict(steps=1000, p=1, bug="", save="", load="", wrap="").items():
     parser.add_argument(f"-{name}" if name == "p" else f"--{name}", type=type(default), default=default)
 given = parser.parse_args()
-open("pids", "a").write(f"{os.getpid()} ")
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 torch.manual_seed(0)
 model = plain = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Dropout(0.1), torch.nn.Linear(6, 1))
@@ -51,14 +50,14 @@ RANKS = f"{TORCHRUN.replace('torchrun', f'{sys.executable} -m torch.distributed.
 def script(project):
     project.write("train.py", TRAIN)
     yield project
-    assert not alive(pids_in(project.root / "pids"))
+    assert not running_in(project.root)
 
 
 def test_the_audit_of_a_command_names_the_line_and_can_allow_it(script):
     words = ["A=b c", sys.executable, "train.py", "-p", "2", "--bug", "never cleared"]
     found = json.loads(script("audit", "--json", "--", *words, code=1))
     assert found["verdict"] == "failed"
-    assert "(train.py:25)" in found["message"]
+    assert "(train.py:24)" in found["message"]
     assert [check["name"] for check in found["checks"] if check["outcome"] == "fail"] == ["gradients: 0.weight"]
     output = script("audit", "--steps", 3, "--allow", "gradients=a running sum", "--", *words)
     assert output.startswith("PASSED")
@@ -110,6 +109,7 @@ def test_ranks_are_audited(script, options, code, said):
 )
 def test_two_commands(script, second, code, said):
     assert said in script("same", "--steps", 4, "--json", PYTHON, second, code=code)
+    assert not (script.root / "x.pt").exists()
 
 
 def test_a_command_recipe_audits_by_itself_and_a_known_failure_excuses_it(script):

@@ -1,4 +1,4 @@
-"""Unchanged commands replay: under torchrun too, and with no harm to weights or trackers."""
+"""Unchanged commands replay, also in another Python and under torchrun."""
 
 import os
 import subprocess
@@ -7,10 +7,10 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-import torch
-from support import BIN, alive, pids_in
+from support import BIN, running_in
 
 from nightbook.api.probing import Probe
+from nightbook.api.watched_command import Command
 from nightbook.checks.hints import describe
 from nightbook.checks.traces import first_change
 from nightbook.errors import NightbookError
@@ -18,7 +18,6 @@ from nightbook.errors import NightbookError
 TORCHRUN = "torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 TRAIN = """
 import os, sys, numpy as np, torch, helper
-open("pids", "a").write(f"{os.getpid()} ")
 model, data = torch.nn.Linear(4, 1), np.random.default_rng()
 optimizer = torch.optim.SGD(model.parameters(), lr=helper.LR)
 for step in range(int(sys.argv[1])):
@@ -32,7 +31,6 @@ RANKS = """
 import os, sys, torch, torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 way = sys.argv[1]
-open("pids", "a").write(f"{os.getpid()} ")
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = plain = torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Dropout(0.1), torch.nn.Linear(7, 3))
@@ -54,7 +52,7 @@ while True:
 
 
 def replayed(project, command, calibrate=False):
-    probe = Probe(command, project.root, project.root, "cpu", 3)
+    probe = Probe(Command(command, project.root, "cpu"), 3)
     traces, problem = probe.capture([], always=calibrate, if_changed=False)
     assert not problem
     return traces
@@ -80,18 +78,19 @@ def test_a_shell_line_in_another_python_records_and_gates(script):
     for path in Path(sysconfig.get_path("purelib")).iterdir():  # it has torch, and nothing that only Nightbook needs
         if not path.name.lower().startswith(("pydantic", "wrapt", "psutil", "nightbook")) and path.suffix != ".pth":
             (site / path.name).symlink_to(path)
-    script.write("tools/sitecustomize.py", "open('customized', 'w').close()")
+    script.write("tools/sitecustomize.py", "print('customized')")
     line = "cd src && PYTHONPATH=../tools ../other/bin/python -B train.py"
-    script("new", "job", "--command", "exit 9", "--miniature", f"{line} 1000000 && touch went-on")
+    script("new", "job", "--command", "exit 9", "--miniature", f"{line} 1000000 && echo went on")
     script("record", "--checks", "replay")
     script("run", "--checks", "replay", env={"ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": "2"})
     assert "of 4 float64 steps match" in script.verdicts()["job"].checks[-4].message
     script.write("tools/helper.py", "LR, __version__ = 0.101, '1.1'")
     assert "lr is 0.101, and was 0.1" in script("run", "--checks", "replay", code=1)
     assert "the command's helper 1.0 -> 1.1" in script.verdicts()["job"].changes
-    assert (script.root / "src" / "customized").exists()
-    assert not (script.root / "src" / "went-on").exists()
-    assert not alive(pids_in(script.root / "src" / "pids"))
+    output = (script.latest / "job" / "replay.log").read_text()
+    assert "customized" in output
+    assert "went on" not in output
+    assert not running_in(script.root)
 
 
 def test_ddp_and_fsdp2_give_each_rank_the_same_trace(project):
@@ -103,65 +102,7 @@ def test_ddp_and_fsdp2_give_each_rank_the_same_trace(project):
     assert found == {"trace": "pass", "trace of rank 1": "pass"}
     said = project("run", "--checks", "replay", "-p", "command", f"{TORCHRUN} ranks.py bypassed", code=1)
     assert "rank 0: step 0, gradient of 2.weight" in " ".join(said.split())
-    assert not alive(pids_in(project.root / "pids"))
-
-
-SAVES = """
-import os, pathlib, pickle, shutil, numpy, safetensors.torch
-state = model.state_dict()
-for name in ("model.pt", "no-suffix", "fresh.pt"):
-    torch.save(state, name)
-    assert torch.equal(torch.load(name, mmap=True)["weight"], model.weight)
-safetensors.torch.save_file(state, "last/model.safetensors")
-assert torch.equal(safetensors.torch.load_file("last/model.safetensors")["weight"], model.weight)
-pathlib.Path("last/config.json").write_text("{}")
-shutil.copyfile("fresh.pt", "best.pth.tar")
-torch.save(state, "draft")
-os.replace("draft", "atomic.ckpt")
-assert torch.equal(torch.load("atomic.ckpt")["weight"], model.weight)
-os.rename("rotated.pt", "rotated.pt.1")
-with open("pickled", "wb") as file:
-    pickle.dump(state, file)
-numpy.save("array", numpy.zeros(3))
-torch.jit.script(model).save("scripted.pt")
-os.remove("old.pt")
-shutil.rmtree("last")
-os.makedirs("last")
-os.makedirs("runs-2/checkpoint")
-torch.save(state, "runs-2/checkpoint/model.pt")
-pathlib.Path("runs-2/checkpoint/state.json").write_text("{}")
-pathlib.Path("notes.txt").write_text("done")
-"""
-
-
-def test_no_file_of_weights_is_replaced(script):
-    folder = script.root / "src"
-    script.write("src/train.py", TRAIN + SAVES)
-    script.write("src/last/config.json", '{"size": 1}')
-    names = (
-        "model.pt no-suffix last/model.safetensors best.pth.tar atomic.ckpt rotated.pt pickled array.npy scripted.pt"
-    )
-    for name in [*names.split(), "old.pt", "copied.pt", "moved.pt"]:
-        torch.save({"name": name}, folder / name)
-    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    script.write("go.sh", "cd src; export PYTHONPATH=../tools; python -B train.py 2")
-    after = (
-        "cd src && cp fresh.pt copied.pt && cp fresh.pt spare.pt && mv fresh.pt moved.pt && rm -r last && mkdir last"
-    )
-    (trace,) = replayed(script, f"bash go.sh && {after}")
-    assert trace.steps == 2
-    found = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    assert {path: found.get(path) for path in before} == before
-
-
-def test_trackers_are_silenced_also_where_the_script_names_them(script):
-    script.write("tools/wandb.py", "def init(mode=None): open('wandb', 'w').write(mode)")
-    script.write("tools/mlflow.py", "def set_tracking_uri(uri): open('mlflow', 'w').write(uri)")
-    start = "import wandb, mlflow\nwandb.init(mode='online')\nmlflow.set_tracking_uri('http://team.invalid')\n"
-    script.write("src/train.py", f"{start}{TRAIN}assert os.environ['WANDB_MODE'] == 'disabled'")
-    replayed(script, "WANDB_MODE=online PYTHONPATH=tools python src/train.py 1")
-    assert (script.root / "wandb").read_text() == "disabled"
-    assert (script.root / "mlflow").read_text().startswith(f"file://{script.root}")
+    assert not running_in(project.root)
 
 
 def test_each_training_of_a_shell_line_has_a_trace(script):
@@ -185,7 +126,7 @@ def test_a_scripts_own_crash_is_an_error_and_one_in_float64_a_refusal(script):
     with pytest.raises(NightbookError, match=r"(?s)ended with status 1.*cannot be multiplied"):
         replayed(script, command)
     script.write("src/train.py", TRAIN.replace(".float())", ".float().view(torch.int32).sign().float())"))
-    traces, problem = Probe(command, script.root, script.root, "cpu", 3).capture([], always=False, if_changed=False)
+    traces, problem = Probe(Command(command, script.root, "cpu"), 3).capture([], always=False, if_changed=False)
     assert (traces, "In float64, linear fails at train.py:8" in problem) == ([], True), problem
 
 

@@ -24,6 +24,10 @@ class Unreplayable(NightbookError):
     """A training cannot give the same trace on every run and machine."""
 
 
+class Unreachable(Unreplayable):
+    """A command trains where no probe can be attached."""
+
+
 class RunFailed(NightbookError):
     """A notebook judged itself, and a check failed."""
 

@@ -1,25 +1,32 @@
 """Running another program, and following its output."""
 
-import codecs
+import json
 import os
 import re
 import select
 import shlex
 import subprocess
+import sys
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import psutil
 
 from nightbook.machine import threads
 from nightbook.machine.processes import descendants, kill_marked, mark_of
+from nightbook.sandbox.plan import Sandbox
+from nightbook.store import secrets
 
 _LOOK = 0.5  # seconds between calls of `follow`
-_MAX_SHOWN = 2**20  # bytes of output that the notebook keeps
+_AT_ONCE = 2**20  # bytes of output
+_LAST_WORDS = 600  # characters
+_START = f"import sys; sys.path += [{str(Path(__file__).parents[2])!r}]; from nightbook.sandbox import keeper"
+_KEEPER = (sys.executable, "-I", "-S", "-c", f"{_START}; keeper.main()")
 
 
 @contextmanager
@@ -40,48 +47,54 @@ def filled(command: str, seed: int, device: str, folder: Path) -> Iterator[tuple
 
 
 def execute(
-    command: str, folder: Path, variables: Mapping[str, str], follow: Callable[[bytes], bool], *, show: bool = True
+    command: str,
+    folder: Path,
+    variables: Mapping[str, str],
+    follow: Callable[[bytes, list[psutil.Process]], bool],
+    sandbox: Sandbox | None = None,
 ) -> tuple[int | None, float]:
-    """Run `command` in bash, and give its exit status and seconds. It leaves no process, however it ends.
+    """Run `command` in bash, and give its exit status and seconds. It leaves no process, however it or we end.
 
-    Its output is printed if it is to `show`, and given to `follow`, which returns False to stop it: the status is
-    then None.
+    `follow` is given its output and its processes, and returns False to stop it: the status is then None.
     """
     mark, start = mark_of(uuid.uuid4()), time.monotonic()
+    environment = {**threads.waiting_politely(os.environ), **variables, "PYTHONUNBUFFERED": "1", mark: "1"}
+    job = {"line": command, "home": os.path.realpath(folder), "environment": environment}
+    # In a session of its own, neither Ctrl-C nor a kill of our process group ends the keeper before the command.
+    keeper = subprocess.Popen(
+        _KEEPER, cwd="/", bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+    )
+    assert keeper.stdin and keeper.stdout
     seen: set[psutil.Process] = set()
-    with subprocess.Popen(
-        ["bash", "-o", "pipefail", "-c", command],
-        cwd=folder,
-        env={**threads.waiting_politely(os.environ), **variables, "PYTHONUNBUFFERED": "1", mark: "1"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    ) as child:
-        assert child.stdout is not None
-        pipe, decode, shown = child.stdout.fileno(), codecs.getincrementaldecoder("utf-8")("replace").decode, 0
-        try:
+    try:
+        with keeper:  # which closes its input, and waits
+            keeper.stdin.write(json.dumps(job | {"sandbox": sandbox and asdict(sandbox)}).encode() + b"\n")
             while True:
-                data, status = _gather(pipe, child)
+                data, status = _gather(keeper.stdout.fileno(), keeper)
                 seconds = time.monotonic() - start
-                if show and shown < _MAX_SHOWN:
-                    shown += len(data)
-                    print(
-                        decode(data), end="" if shown < _MAX_SHOWN else "\n[The rest is in output.log.]\n", flush=True
-                    )
-                seen.update(descendants(child.pid))
-                if not follow(data) or status is not None:
+                seen.update(processes := descendants(keeper.pid))
+                if not follow(data, processes) or status is not None:
+                    with suppress(BrokenPipeError):
+                        keeper.stdin.write(b".")
                     return status, seconds
-        finally:
-            child.kill()
-            kill_marked(mark, seen)
+    finally:
+        keeper.wait()
+        kill_marked(mark, seen)  # if the keeper was killed
+
+
+def last_words(output: Path) -> str:
+    """The end of a command's output. Secrets are hidden before it is cut, since half of one would not be known."""
+    with output.open("rb") as file:
+        file.seek(max(output.stat().st_size - _AT_ONCE, 0))
+        return secrets.known()(file.read().decode(errors="replace"))[-_LAST_WORDS:].strip()
 
 
 def _gather(pipe: int, child: subprocess.Popen[bytes]) -> tuple[bytes, int | None]:
     """The output of a short while, and the status if the child has ended. An orphan may keep the pipe open."""
     data, until = bytearray(), time.monotonic() + _LOOK
-    while time.monotonic() < until and len(data) < _MAX_SHOWN:
+    while time.monotonic() < until and len(data) < _AT_ONCE:
         status = child.poll()  # if it has ended, one read takes all that it left in the pipe
-        part = os.read(pipe, _MAX_SHOWN) if select.select([pipe], [], [], 0.02)[0] else b""
+        part = os.read(pipe, _AT_ONCE) if select.select([pipe], [], [], 0.02)[0] else b""
         data += part
         if status is not None:
             return bytes(data), status

@@ -1,21 +1,19 @@
 """Replaying an unchanged command."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from nightbook.api.watched_command import Command
 from nightbook.api.watching import turns
 from nightbook.checks import calibration
+from nightbook.errors import Unreachable
 from nightbook.store.trace import Trace
-
-OUTPUT_FILE = "replay.log"
 
 
 class Probe:
-    """Runs `command` in `suite` for `steps` optimizer steps. Its output and its scratch files go into `folder`."""
+    """Runs `command` for `steps` optimizer steps."""
 
-    def __init__(self, command: str, suite: Path, folder: Path, device: str, steps: int) -> None:
-        self._command, self._steps = Command(command, suite, folder / OUTPUT_FILE, device), steps
+    def __init__(self, command: Command, steps: int) -> None:
+        self._command, self._steps = command, steps
         self.packages: dict[str, str] = {}  # that its training loaded
         self.absent = ""  # why there is nothing to replay
 
@@ -24,7 +22,11 @@ class Probe:
         return traces, problem and f"The command cannot be replayed. {problem}"
 
     def _replay(self, jitter_seed: int | None) -> list[Trace]:
-        heard = self._command.watch("replay", self._steps, jitter_seed=jitter_seed)
+        try:
+            heard = self._command.watch("replay", self._steps, jitter_seed=jitter_seed)
+        except Unreachable as why:
+            self.absent = f"The command cannot be replayed. {why}"
+            return []
         self.packages = {name: version for news in heard for name, version in news.get("packages", {}).items()}
         traces = []
         for number, turn in enumerate(turns(heard), 1):

@@ -20,7 +20,18 @@ from nightbook.machine import environment
 from nightbook.machine.load import LoadMeter
 from nightbook.store import files, secrets
 from nightbook.store.job import Job
-from nightbook.store.record import RECORD_FILE, Better, Curve, Expectation, Finding, Kind, Metric, RunRecord, Step
+from nightbook.store.record import (
+    RECORD_FILE,
+    Better,
+    Curve,
+    Expectation,
+    Finding,
+    Kind,
+    Metric,
+    Protection,
+    RunRecord,
+    Step,
+)
 from nightbook.store.roles import Resource
 from nightbook.store.summary import RecipeVerdict
 from nightbook.store.trace import MAX_STEPS, Trace
@@ -215,8 +226,8 @@ class Run:
     def replay(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Trace `function(*args, **kwargs)`, a few training steps, in float64. Call it before the real training.
 
-        The function must build its own model. Each call has a trace of its own, named after the function. Where only
-        replay was asked for, the notebook ends after the last.
+        The function must build its own model, and has no sandbox. Each call has a trace of its own, named after the
+        function. Where only replay was asked for, the notebook ends after the last.
         """
         if "replay" not in self.record.kinds:
             return
@@ -267,8 +278,8 @@ class Run:
     ) -> None:
         """Watch `function(*args, **kwargs)` train as it is written, for `steps` optimizer steps, and look for bugs.
 
-        The function is then stopped, so it may be the real training. `allow` has a reason for each finding that is
-        intended, by the name of its rule, its tensor or its module.
+        The function is then stopped, so it may be the real training. It has no sandbox: what it saves is saved. `allow`
+        has a reason for each finding that is intended, by the name of its rule, its tensor or its module.
         """
         from nightbook.api import auditing
 
@@ -331,8 +342,15 @@ class Run:
         self._host.progress(self._hide(line))
 
     def runs_command(self, line: str) -> None:
-        """Note the suite's files that a shell line is about to run."""
+        """Note the secrets in a shell line, and the suite's files that it is about to run."""
+        secrets.note_command(line)
+        self._hide = secrets.known()
         self._host.note_code([line])
+        self._save()
+
+    def note_protection(self, protection: Protection) -> None:
+        """Note how files were protected from a watched command."""
+        self.record.protection = protection.after(self.record.protection)
         self._save()
 
     def show_curve(self, name: str, curve: Curve) -> None:

@@ -7,7 +7,7 @@ from nightbook.api.watched_command import Command
 from nightbook.api.watching import Training, turns
 from nightbook.checks import calibration, same
 from nightbook.checks.same import Side
-from nightbook.errors import Unreplayable, UsageError
+from nightbook.errors import Unreachable, Unreplayable, UsageError
 from nightbook.store.probed import SideReport
 from nightbook.store.record import Finding, FindingOutcome
 from nightbook.store.trace import MAX_STEPS, Trace
@@ -80,6 +80,8 @@ def _with_tolerances(side: Side, repeats: list[Side]) -> list[Trace]:
 def _run(training: Training, which: str, steps: int, **settings: Any) -> Side:
     try:
         heard = training.watch("same", steps, **settings)
+    except Unreachable as why:
+        raise Unreplayable(f"The {which} cannot be watched. {why}") from None
     except Unreplayable as problem:
         raise Unreplayable(f"The {which} cannot run in float64. {problem}") from None
     if not (trained := turns(heard)):

@@ -1,43 +1,51 @@
 """An unchanged script as a recipe: its output is read as a log, and becomes the run's curves and metrics."""
 
+import codecs
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from nightbook.api import auditing
-from nightbook.api.command import execute, filled
+from nightbook.api.command import execute, filled, last_words
 from nightbook.api.probing import Probe
 from nightbook.api.run import Run
+from nightbook.api.sandboxed import Folders
 from nightbook.api.watched_command import Command
 from nightbook.errors import NightbookError, UsageError
 from nightbook.logs.reading import Reader
+from nightbook.store import secrets
 from nightbook.store.record import FURTHER_KINDS, Better
 from nightbook.store.trace import MAX_STEPS
 
-OUTPUT_FILE, AUDIT_FILE = "output.log", "audit.log"
+OUTPUT_FILE, REPLAY_FILE, AUDIT_FILE = "output.log", "replay.log", "audit.log"
 MIN_GATED_SECONDS = 1.0
+_MAX_SHOWN = 2**20  # bytes of output that the notebook keeps
 
 
-def replay_script(run: Run, command: str, *, steps: int = 4) -> None:
+def replay_script(run: Run, command: str, *, steps: int = 4, write_through: Folders = ()) -> None:
     """Trace the first `steps` optimizer steps of the shell `command` in float64. Call it before `run_script`.
 
-    The command is filled in as there, with seed 0. It is then stopped, and has replaced no file of weights.
+    The command is filled in as there, with seed 0. It runs in a sandbox, and is then stopped. It changes no file,
+    except in caches and in the folders `write_through`.
     """
     _begin(run, command)
     if not 1 <= steps <= MAX_STEPS:
         raise UsageError(f"A replay takes 1 to {MAX_STEPS} steps, and not {steps}. Three or four are enough.")
     if "replay" in run.record.kinds:
-        run.adopt_replay(Probe(command, run.suite, run.folder, run.device, steps))
+        run.adopt_replay(Probe(_watched(run, command, REPLAY_FILE, write_through), steps))
 
 
 def audit_script(
-    run: Run, command: str, *, steps: int = auditing.STEPS, allow: Mapping[str, str] | None = None
+    run: Run,
+    command: str,
+    *,
+    steps: int = auditing.STEPS,
+    allow: Mapping[str, str] | None = None,
+    write_through: Folders = (),
 ) -> None:
-    """Audit the first `steps` optimizer steps of the shell `command`. It is guarded and stopped as in a replay."""
+    """Audit the first `steps` optimizer steps of the shell `command`. It runs as in `replay_script`."""
     _begin(run, command)
-    run.examine(
-        "audit", lambda: auditing.audit(Command(command, run.suite, run.folder / AUDIT_FILE, run.device), steps, allow)
-    )
+    run.examine("audit", lambda: auditing.audit(_watched(run, command, AUDIT_FILE, write_through), steps, allow))
 
 
 def run_script(
@@ -45,9 +53,9 @@ def run_script(
 ) -> None:
     """Run the shell `command` in the suite's folder, and report what it prints to `run`. A NaN loss stops it.
 
-    In it, `{seed}`, `{device}` and `{out}`, a fresh folder, are filled in. They are also in its environment, as
-    NIGHTBOOK_SEED, NIGHTBOOK_DEVICE and NIGHTBOOK_OUT. For `loss` and `pattern`, see `read_log`. The metrics in
-    `higher` and `lower` gate, in that direction.
+    This is the real training: it has no sandbox, and its files stay. In it, `{seed}`, `{device}` and `{out}`, a fresh
+    folder, are filled in. They are also in its environment, as NIGHTBOOK_SEED, NIGHTBOOK_DEVICE and NIGHTBOOK_OUT. For
+    `loss` and `pattern`, see `read_log`. The metrics in `higher` and `lower` gate, in that direction.
     """
     _begin(run, command)
     if run.record.findings and set(run.record.kinds) <= {"health", "replay", *FURTHER_KINDS}:
@@ -58,13 +66,13 @@ def run_script(
     output = run.folder / OUTPUT_FILE
     output.write_bytes(b"")
     with filled(command, run.seed, run.device, run.folder) as (line, variables):
-        status, seconds = execute(line, run.suite, variables, lambda data: _follow(run, reader, output, data))
+        status, seconds = execute(line, run.suite, variables, _follower(run, reader, output))
     try:
         log = reader.result(OUTPUT_FILE)
     except NightbookError:
         if not status:
             raise
-        last = output.read_bytes()[-500:].decode(errors="replace").strip()
+        last = last_words(output)
         raise NightbookError(f"The command ended with status {status}. The end of its output: {last}") from None
     print(*log.notes, sep="\n")
     # Unlike a bare log, a command says itself whether it crashed.
@@ -80,15 +88,29 @@ def _begin(run: Run, command: str) -> None:
     run.runs_command(command)
 
 
-def _follow(run: Run, reader: Reader, output: Path, data: bytes) -> bool:
-    if not data:
-        return True
-    with output.open("ab") as file:
-        file.write(data)
-    reader.scanner.feed(data)
-    name, curve = reader.loss_so_far() or ("", None)
-    if curve is None:
-        run.progress(data.decode(errors="replace").strip().rpartition("\n")[2][-100:])
-        return True
-    run.show_curve(name, curve)
-    return all(map(math.isfinite, curve.values))
+def _watched(run: Run, line: str, output: str, write_through: Folders) -> Command:
+    return Command(line, run.suite, run.device, run.folder / output, write_through, run.note_protection)
+
+
+def _follower(run: Run, reader: Reader, output: Path) -> Callable[[bytes, object], bool]:
+    decode, hide = codecs.getincrementaldecoder("utf-8")("replace").decode, secrets.known()
+
+    def follow(data: bytes, processes: object) -> bool:
+        if not data:
+            return True
+        with output.open("ab") as file:
+            before = file.tell()
+            file.write(data)
+        if before + len(data) < _MAX_SHOWN:
+            print(decode(data), end="", flush=True)
+        elif before < _MAX_SHOWN:
+            print(decode(data).rpartition("\n")[0], f"[The rest is in {OUTPUT_FILE}.]", sep="\n", flush=True)
+        reader.scanner.feed(data)
+        name, curve = reader.loss_so_far() or ("", None)
+        if curve is None:
+            run.progress(hide(data.decode(errors="replace").strip().rpartition("\n")[2])[-100:])
+            return True
+        run.show_curve(name, curve)
+        return all(map(math.isfinite, curve.values))
+
+    return follow

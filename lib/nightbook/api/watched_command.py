@@ -1,71 +1,117 @@
-"""Running an unchanged command with a probe attached to each of its Python processes."""
+"""Running an unchanged command in a sandbox, with a probe attached to each of its Python processes."""
 
+import errno
 import json
 import math
 import os
-import re
-import shlex
-import shutil
-import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nightbook.api.command import execute, filled
-from nightbook.api.watching import Training, all_halted
-from nightbook.attach import process, programs, trackers
-from nightbook.attach.process import News
-from nightbook.errors import NightbookError, Unreplayable
-from nightbook.logs.reading import Reader, read_log
+import psutil
 
-_SITE = Path(process.__file__).with_name("site")
-_PYTHONS = ("python", "python3", "torchrun", "accelerate")
+from nightbook.api import sandboxed
+from nightbook.api.command import execute, filled, last_words
+from nightbook.api.reach import Reach
+from nightbook.api.sandboxed import Folders
+from nightbook.api.watching import Training, all_halted
+from nightbook.attach import process, trackers
+from nightbook.attach.process import News
+from nightbook.checks import protection
+from nightbook.errors import NightbookError, Unreachable, Unreplayable
+from nightbook.logs.reading import Reader, read_log
+from nightbook.sandbox import caches, landlock, programs
+from nightbook.sandbox.plan import WAYS, Report, Sandbox
+from nightbook.store import secrets
+from nightbook.store.record import Protection
+
+_SITE = str(Path(process.__file__).with_name("site"))
 _LOSSES_WITHOUT_TORCH = 5  # printed before any torch model has run, they show that it trains with something else
+# How the kernel refuses what an ordinary user's overlay cannot do: to copy a file of another owner, to rename an
+# earlier folder, or to change what is mounted.
+_BEYOND_OVERLAY = tuple(map(os.strerror, (errno.EOVERFLOW, errno.EXDEV, errno.EROFS, errno.EBUSY)))
 
 
 @dataclass
-class Command(Training):
-    """A shell `line` that runs in the folder `home`. Its scratch files go beside its `output`."""
+class _Ending:
+    status: int | None  # None if it was stopped
+    heard: list[News]
+    report: Report
+    last_words: str
+    crash: str  # the line of its output that says why it died
 
-    line: str
-    home: Path
-    output: Path
-    device: str
+    @property
+    def beyond_overlay(self) -> bool:
+        refused = any(words in self.last_words for words in _BEYOND_OVERLAY)
+        return self.report.way == "overlay" and self.status is not None and refused
+
+    def error(self) -> NightbookError:
+        said = [f"The command ended with status {self.status}."]
+        if self.report.refused:
+            said.append(protection.refusal(self.report.refused))
+        elif self.beyond_overlay or (self.report.way == "landlock" and os.strerror(errno.EACCES) in self.last_words):
+            said.append(f"The sandbox may have refused it a change. {protection.WAY_OUT}")
+        return NightbookError(" ".join([*said, self.crash or f"The end of its output: {self.last_words}"]))
+
+
+class Command(Training):
+    """A shell `line` that runs in the folder `home`. After each run, `note` is told how files were protected."""
+
     noun = "command"
 
-    def watch(self, probe: str, steps: int, **settings: Any) -> list[News]:
-        status, heard, last_words = self._run(probe=probe, steps=steps, **settings)
-        if problem := next((news["problem"] for news in heard if news.get("problem")), ""):
-            raise Unreplayable(problem)
-        if not status:
-            return heard
-        failure = next((news["failure"] for news in heard if news.get("failure") and probe != "audit"), "")
-        if heard:  # as it is written, does it fail too?
-            status, _, own_words = self._run(probe="none", steps=steps)
-            last_words = own_words if status else last_words
-        if status:
-            known = "" if heard else _crash_in(self.output)
-            raise NightbookError(
-                f"The command ended with status {status}. {known or f'The end of its output: {last_words}'}"
-            )
-        how = "under the audit" if probe == "audit" else "in float64"
-        raise Unreplayable(failure or f"It runs as it is written, but {how} it ends with: {last_words}")
+    def __init__(
+        self,
+        line: str,
+        home: Path,
+        device: str,
+        output: Path | None = None,
+        write_through: Folders = (),
+        note: Callable[[Protection], None] = lambda protection: None,
+    ) -> None:
+        secrets.note_command(line)
+        self.line, self._home, self._device, self._output, self._note = line, home, device, output, note
+        self._through, self._ways = sandboxed.exempted(write_through, home), WAYS
 
-    def _run(self, **settings: Any) -> tuple[int | None, list[News], str]:
-        """Its status, None if it was stopped; what its processes told; and the end of its output."""
+    def watch(self, probe: str, steps: int, **settings: Any) -> list[News]:
+        ending = self._run(probe=probe, steps=steps, **settings)
+        if problem := next((news["problem"] for news in ending.heard if news.get("problem")), ""):
+            raise Unreplayable(problem)
+        if not ending.status:
+            return ending.heard
+        if not ending.heard or ending.report.refused:
+            raise ending.error()
+        if (as_written := self._run(probe="none", steps=steps)).status:
+            raise as_written.error()
+        failure = next((news["failure"] for news in ending.heard if news.get("failure") and probe != "audit"), "")
+        how = "under the audit" if probe == "audit" else "in float64"
+        raise Unreplayable(failure or f"It runs as it is written, but {how} it ends with: {ending.last_words}")
+
+    def _run(self, **settings: Any) -> _Ending:
         with (
-            tempfile.TemporaryDirectory(prefix="probe-", dir=self.output.parent.resolve()) as scratch,
-            filled(self.line, 0, self.device, Path(scratch)) as (line, variables),
+            sandboxed.prepared(self._home, self._through, self._ways, _SITE) as sandbox,
+            filled(self.line, 0, self._device, Path(sandbox.shared)) as (line, variables),
         ):
-            variables |= _attaching(Path(scratch))
-            variables[process.VARIABLE] = json.dumps({"folder": scratch, "parent": os.getpid(), **settings})
-            line = re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: f"{found[0]}{shlex.quote(str(_SITE))}:", line)
-            self.output.write_bytes(b"")
-            status, _ = execute(line, self.home, variables, _follower(scratch, self.output), show=False)
-            return status, process.heard(scratch), self.output.read_bytes()[-600:].decode(errors="replace").strip()
+            output, reach = self._output or Path(sandbox.scratch, "output.log"), Reach(sandbox.shared)
+            output.write_bytes(b"")
+            follow = _follower(sandbox.shared, output, reach)
+            status, _ = execute(line, self._home, variables | _attaching(sandbox, settings), follow, sandbox)
+            report, heard = sandboxed.report_of(sandbox), process.heard(sandbox.shared)
+            crash = _crash_in(output) if status and not heard else ""
+            said = (words.replace(sandbox.tree, "") for words in (last_words(output), crash))
+            ending, unreached = _Ending(status, heard, report, *said), reach.problem(report, failed=bool(status))
+        if ending.beyond_overlay and landlock.version():
+            self._ways = WAYS[1:]
+            return self._run(**settings)
+        self._note(
+            Protection(
+                way=report.way, written_through=self._through, refused=report.refused, left_behind=list(report.left)
+            )
+        )
+        if unreached:
+            raise Unreachable(unreached)
+        return ending
 
 
 def _crash_in(output: Path) -> str:
@@ -74,32 +120,26 @@ def _crash_in(output: Path) -> str:
     return ""
 
 
-def _attaching(scratch: Path) -> dict[str, str]:
-    """The environment that attaches the probes, also where a shell script sets a PYTHONPATH of its own."""
-    (scratch / "bin").mkdir()
-    for name in programs.NAMES:
-        if real := shutil.which(name):
-            start = f"import sys; sys.path += [{str(_SITE.parents[2])!r}]; import {programs.__name__} as p; p.main()"
-            words = shlex.join([sys.executable, "-I", "-S", "-c", start, str(scratch), real])
-            (scratch / "bin" / name).write_text(f'#!/bin/sh\nexec {words} "$@"\n')
-            (scratch / "bin" / name).chmod(0o755)
-    path = f"PYTHONPATH={shlex.quote(str(_SITE))}${{PYTHONPATH:+:$PYTHONPATH}}"
+def _attaching(sandbox: Sandbox, settings: dict[str, Any]) -> dict[str, str]:
     return {
-        **trackers.variables(str(scratch)),
-        **{f"BASH_FUNC_{name}%%": f'() {{ {path} command {name} "$@"; }}' for name in _PYTHONS},
-        "PATH": os.pathsep.join([str(scratch / "bin"), os.environ.get("PATH", os.defpath)]),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
+        **trackers.variables(sandbox.shared),
+        **caches.variables(),
+        **programs.SPARE,
+        process.VARIABLE: json.dumps({"folder": sandbox.shared, "parent": os.getpid(), **settings}),
+        "PYTHONPATH": os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")])),
         "PYTHONHASHSEED": "0",
     }
 
 
-def _follower(scratch: str, output: Path) -> Callable[[bytes], bool]:
+def _follower(folder: str, output: Path, reach: Reach) -> Callable[[bytes, list[psutil.Process]], bool]:
     reader = Reader(None, None, {})
 
-    def follow(data: bytes) -> bool:
+    def follow(data: bytes, processes: list[psutil.Process]) -> bool:
         with output.open("ab") as file:
             file.write(data)
-        if not (heard := process.heard(scratch)):
+        if not reach.holds(processes):
+            return False
+        if not (heard := process.heard(folder)):
             reader.scanner.feed(data)
             _, curve = reader.loss_so_far() or ("", None)
             return not curve or (len(curve.values) < _LOSSES_WITHOUT_TORCH and all(map(math.isfinite, curve.values)))

@@ -1,13 +1,15 @@
-"""The start of each Python process of a probed command: it is guarded, seeded, and watched once it imports torch."""
+"""The start of each Python process of a probed command: it is seeded, and watched once it imports torch."""
 
 from __future__ import annotations
 
 import atexit
 import importlib
 import json
+import mmap
 import os
 import random
 import re
+import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -15,14 +17,14 @@ from itertools import count
 from typing import Any, NoReturn
 
 from nightbook.attach import trackers
-from nightbook.attach.guard import Guard
 from nightbook.attach.imports import when_imported
-from nightbook.attach.vault import Vault
 from nightbook.errors import Unreplayable
 
 VARIABLE = "NIGHTBOOK_PROBE"
+REACHED = "reached"  # a file that each Python maps into its memory. That shows from outside, and in its forks too
 _LAUNCHER = re.compile(r"(^|/)(torchrun|accelerate|deepspeed)$|^torch\.distributed\.(run|launch)$")
 _FOREVER = ExitStack()
+_MARKS: list[mmap.mmap] = []
 
 News = dict[str, Any]  # from one process
 
@@ -49,6 +51,7 @@ class Process:
             while os.path.exists(self.folder):
                 os.kill(self._parent, 0)
                 time.sleep(0.2)
+        os.killpg(0, signal.SIGKILL)  # Nightbook and its keeper are both gone
         os._exit(1)
 
     def steps_before(self) -> int:
@@ -98,7 +101,9 @@ def _is_running(pid: int) -> bool:
 
 def begin() -> None:
     process = Process(**json.loads(os.environ[VARIABLE]))
-    Guard(Vault(process.folder)).install()
+    with open(os.path.join(process.folder, REACHED), "a+b", buffering=0) as mark:
+        mark.write(b".")
+        _MARKS.append(mmap.mmap(mark.fileno(), 1))
     trackers.silence(process.folder)
     if not any(map(_LAUNCHER.search, getattr(sys, "orig_argv", [])[:3])):
         random.seed(_rank())

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from nightbook.checks import changes, gates, health, known, parity, quality, replay, speed
+from nightbook.checks import changes, gates, health, known, parity, protection, quality, replay, speed
 from nightbook.checks.wording import command
 from nightbook.store.baseline import Baseline
 from nightbook.store.known import KnownFailure
@@ -27,17 +27,19 @@ def judge(
     if overrides := changes.departures(record, files):
         what = "the baseline's" if files else "its profile"
         message = f"This run differs from {what} ({'; '.join(overrides)}). {message}"
+    message = " ".join([message, *record.notes, *protection.sentences(record.protection, beside=message)])
     asked = [] if _all_usual(record) else ["--checks", ",".join(record.kinds)]
     return RecipeVerdict(
         name=record.recipe,
         profile=record.profile,
         verdict=verdict,
-        message=" ".join([message, *record.notes]),
+        message=message,
         checks=checks,
         overrides=overrides,
         changes=list(dict.fromkeys(line for file in files for line in changes.environment_changes(record, file))),
         known=changes.what_is_known(record, files),
         cell=record.cell,
+        protection=record.protection,
         reproduce=command("run", record, *asked),
         accept=command("record", record, *asked) + f' --{"nightbook-" * bool(record.test)}reason "..."',
         seconds=record.seconds,

@@ -4,8 +4,8 @@ import json
 import os
 import re
 import shlex
+import signal
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,9 +17,13 @@ from nightbook.errors import NightbookError, UsageError
 
 if TYPE_CHECKING:
     from nightbook.api.watched_command import Command
-    from nightbook.store.record import Finding
+    from nightbook.store.record import Finding, Protection
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+WriteThrough = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="DIR", help="A folder that the command may really change, as for prepared data; repeatable."),
+]
 _Commands = Callable[[str], "Command"]
 
 
@@ -30,6 +34,7 @@ def audit(
         list[str] | None, typer.Option(metavar="NAME=REASON", help="A finding that is intended; repeatable.")
     ] = None,
     as_json: AsJson = False,
+    write_through: WriteThrough = None,
 ) -> None:
     """Look for bugs in the first steps of an unchanged training. It exits with 1 on one, and 3 if it cannot look."""
     from nightbook.api import auditing
@@ -37,7 +42,9 @@ def audit(
     allowed = {name.strip(): reason.strip() for name, _, reason in (one.partition("=") for one in allow or ())}
     if not all(allowed.values()):
         raise UsageError("--allow takes a finding's name and a reason, as in: --allow 'weights: backbone=it is fixed'")
-    _report("audit", lambda watched: auditing.audit(watched(_line(command)), steps, allowed), as_json)
+    _report(
+        "audit", lambda watched: auditing.audit(watched(_line(command)), steps, allowed), write_through or [], as_json
+    )
 
 
 def same(
@@ -45,11 +52,15 @@ def same(
     second: Annotated[str, typer.Argument(metavar="COMMAND", help="Another way of running that training.")],
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="Optimizer steps to compare.")] = 8,
     as_json: AsJson = False,
+    write_through: WriteThrough = None,
 ) -> None:
     """Compare two commands' gradients and updates. It exits with 1 if they differ, and 3 if it cannot tell."""
     from nightbook.api import sameness
 
-    _report("same", lambda watched: [sameness.compare("", watched(first), watched(second), steps)], as_json)
+    def find(watched: _Commands) -> list["Finding"]:
+        return [sameness.compare("", watched(first), watched(second), steps)]
+
+    _report("same", find, write_through or [], as_json)
 
 
 def _line(words: list[str]) -> str:
@@ -69,7 +80,7 @@ def _quoted(word: str) -> str:
     return "".join(part if at % 2 else shlex.quote(part) for at, part in enumerate(parts) if part) or "''"
 
 
-def _report(name: str, find: Callable[[_Commands], list["Finding"]], as_json: bool) -> None:
+def _report(name: str, find: Callable[[_Commands], list["Finding"]], write_through: list[Path], as_json: bool) -> None:
     from nightbook.api.watched_command import Command
     from nightbook.checks.verdict import of_findings
     from nightbook.machine import device
@@ -80,16 +91,37 @@ def _report(name: str, find: Callable[[_Commands], list["Finding"]], as_json: bo
     if sys.stderr.isatty():
         print("Running it, up to its first steps...", file=sys.stderr)
     start = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="nightbook-") as scratch:
-        try:
-            verdict = of_findings(
-                name, find(lambda line: Command(line, Path.cwd(), Path(scratch, "output.log"), device.choose("auto")))
-            )
-        except UsageError:
-            raise
-        except NightbookError as error:
-            verdict = RecipeVerdict(name=name, profile="", verdict="error", message=str(error))
+    protection: Protection | None = None
+
+    def note(latest: "Protection") -> None:
+        nonlocal protection
+        protection = latest.after(protection)
+
+    def watched(line: str) -> Command:
+        return Command(line, Path.cwd(), device.choose("auto"), None, write_through, note)
+
+    _interrupt_only_once()
+    try:
+        verdict = of_findings(name, find(watched))
+    except UsageError:
+        raise
+    except NightbookError as error:
+        verdict = RecipeVerdict(name=name, profile="", verdict="error", message=str(error))
+    verdict.protection = protection
     verdict = RecipeVerdict.model_validate(secrets.known()(verdict.model_dump()))
     verdict.seconds = round(time.monotonic() - start, 3)
     print(json.dumps({"format": 1, **verdict.model_dump()}, indent=1) if as_json else text.with_checks(verdict))
     raise typer.Exit(EXIT_CODES[verdict.verdict])
+
+
+def _interrupt_only_once() -> None:
+    """A second Ctrl-C would let us exit while the command is still being ended."""
+    endings = [one for one in signal.valid_signals() if signal.getsignal(one) is signal.default_int_handler]
+
+    def interrupt(*details: object) -> None:
+        for ending in endings:
+            signal.signal(ending, lambda *details: None)
+        raise KeyboardInterrupt
+
+    for ending in endings:
+        signal.signal(ending, interrupt)

@@ -1,5 +1,6 @@
 """The conditions of a replay: float64, served randomness, settled ties, and nothing that depends on the machine."""
 
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -67,7 +68,7 @@ def blame(error: BaseException) -> str:
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
     own = [f" at {Path(file).name}:{line}" for file, line in lines if places.is_users(file)]
     what = next((f"{name} fails" for name in reversed(calls) if name), "it fails")
-    said = " ".join(str(error).split())[:300].rstrip(".")
+    said = textwrap.shorten(str(error), 300, placeholder="", break_on_hyphens=False).rstrip(".")  # it splits no secret
     return (
         f"In float64, {what}{''.join(own[-1:])} ({type(error).__name__}: {said}), though it runs as it is written. "
         "Leave that call out of the miniature, or compute it another way."

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
+from nightbook.sandbox.plan import TREE_VARIABLE
+
 _OURS = str(Path(__file__).parents[1])
 _NOT_THE_USERS = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "scripts")), _OURS, "<")
 
@@ -29,7 +31,9 @@ def line() -> str:
         if "ipykernel_" in file:
             return f"line {frame.f_lineno} of the cell with {frame.f_code.co_name}".replace("with <module>", "itself")
         if is_users(file):
-            near = os.path.relpath(file)
+            tree = os.environ.get(TREE_VARIABLE, "")
+            file, here = (os.path.abspath(path).removeprefix(tree) for path in (file, os.curdir))
+            near = os.path.relpath(file, here)
             return f"{file if near.startswith('..') else near}:{frame.f_lineno}"
     return ""
 

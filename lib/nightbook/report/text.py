@@ -5,6 +5,7 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 
+from nightbook.checks import protection
 from nightbook.store.record import KINDS, USUAL_KINDS, Kind
 from nightbook.store.summary import EXIT_CODES, Outcome, RecipeVerdict, Summary, Verdict
 
@@ -84,6 +85,7 @@ def with_checks(verdict: RecipeVerdict) -> str:
     for check in sorted(verdict.checks, key=lambda check: _GRAVEST_FIRST.index(check.outcome)):
         if check.message not in verdict.message:
             lines.append(_wrapped(f"  {check.outcome:<8}{check.name.partition(':')[0]:<15}", check.message))
+    lines += [_wrapped("", said) for said in protection.sentences(verdict.protection, beside=verdict.message)]
     if broken := next(
         (check for check in verdict.checks if check.kind == "audit" and check.outcome in ("fail", "suspect")), None
     ):

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, Literal, get_args
 
 from nightbook.machine.facts import Environment, Load
+from nightbook.sandbox.plan import WAYS, Way
 from nightbook.store import roles
 from nightbook.store.files import Document, Model
 from nightbook.store.trace import Trace
@@ -90,6 +91,26 @@ class Finding(Model):
     message: str
 
 
+class Protection(Model):
+    """How the user's files were protected from a watched command."""
+
+    way: Way
+    written_through: list[str] = []  # the folders that the user exempted
+    refused: list[str] = []  # files that it was not allowed to change
+    left_behind: list[str] = []  # new files and folders
+
+    def after(self, earlier: "Protection | None") -> "Protection":
+        """Of this run and an `earlier` one together."""
+        if not earlier:
+            return self
+        return Protection(
+            way=max(self.way, earlier.way, key=WAYS.index),
+            written_through=sorted({*earlier.written_through, *self.written_through}),
+            refused=sorted({*earlier.refused, *self.refused}),
+            left_behind=sorted({*earlier.left_behind, *self.left_behind}),
+        )
+
+
 def gravest(*findings: Finding) -> Finding:
     return min(findings, key=lambda finding: get_args(FindingOutcome).index(finding.outcome))
 
@@ -129,6 +150,7 @@ class RunRecord(Document):
     later_replays: list[Trace] = []
     replay_problem: str = ""  # why a function's trace is missing, or cannot be stored
     replay_absent: str = ""  # why a command has nothing to replay
+    protection: Protection | None = None  # if it watched a command
     overrides: dict[str, str] = {}  # the parameters that were changed for this run, as `-p` would take them
     options: list[str] = []  # what else a command needs to run it in the same way
     notes: list[str] = []  # what the host wants said with the verdict

@@ -7,7 +7,10 @@ import html
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus
 
@@ -124,6 +127,17 @@ class Redactor:
 def note(source: Mapping[str, Any]) -> None:
     """Take note of the secrets among parameters or options."""
     _noted.update(_secrets_in(source))
+
+
+def note_command(line: str) -> None:
+    """Take note of the secrets among a shell line's options and variables."""
+    note({"command": line})
+    with suppress(ValueError):  # bash has more ways to quote
+        for word, following in pairwise([*shlex.split(line), ""]):
+            name, equals, value = word.partition("=")
+            value = value if equals or not word.startswith("-") else following
+            if not value.startswith(("$", "-")):
+                note({re.sub(r"[-.]", "_", name): value})
 
 
 def note_code(source: str) -> None:

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Literal
 
 from nightbook.store.files import Document, Model
-from nightbook.store.record import Kind, Step
+from nightbook.store.record import Kind, Protection, Step
 
 SUMMARY_FILE = "summary.json"
 
@@ -53,6 +53,7 @@ class RecipeVerdict(Model):
     last_green: str = ""  # a night
     since_green: list[str] = []  # what has changed since then
     cell: int | None = None  # in which the notebook ended, as its author counts the code cells
+    protection: Protection | None = None  # if a command was watched
 
     @property
     def doubtful(self) -> bool:

@@ -14,8 +14,8 @@
 # cannot learn how much its runs differ.
 #
 # A PyTorch script is first replayed: a few steps in float64, which must be the stored ones. It is then audited: a few
-# steps as it is written, which must break no rule of training. Neither replaces a file of weights, or reports to W&B or
-# MLflow.
+# steps as it is written, which must break no rule of training. Both run in a sandbox, where they change none of your
+# files and report to no tracker. The whole run that follows is the real training, and writes real files.
 
 # %% tags=["parameters"]
 profile = "quick"
@@ -26,6 +26,7 @@ miniature = ""  # a smaller command to replay and audit in its place
 replay_steps = 4  # optimizer steps; 0 for no replay
 audit_steps = 10  # 0 for no audit
 allow = {}  # findings of the audit that are intended, each with its reason
+write_through = []  # folders that the replay and the audit may really change, such as one for prepared data
 loss = ""  # the series that is the loss, if the wrong one is taken
 pattern = ""  # a regular expression for the values, if they are not found
 higher = []  # metrics that should gate, and are better higher
@@ -39,9 +40,9 @@ import nightbook
 
 run = nightbook.start("script", confirm=confirm)
 if replay_steps:
-    nightbook.replay_script(run, miniature or command, steps=replay_steps)
+    nightbook.replay_script(run, miniature or command, steps=replay_steps, write_through=write_through)
 if audit_steps:
-    nightbook.audit_script(run, miniature or command, steps=audit_steps, allow=allow)
+    nightbook.audit_script(run, miniature or command, steps=audit_steps, allow=allow, write_through=write_through)
 nightbook.run_script(run, command, loss=loss, pattern=pattern, higher=higher, lower=lower)
 
 # %%

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from nightbook.store import secrets
 from nightbook.store.suite import SUITE_VARIABLE, Suite
 
 FOLDER = "pytest"  # in baselines/ and in runs/
@@ -23,7 +24,10 @@ def suite_of(item: pytest.Item) -> Suite:
 def recipe_of(item: pytest.Item, suite: Suite) -> str:
     """Such as `pytest/tests.test_gpt/test_training[small]`. It is too deep to be taken for a notebook's."""
     path = item.path.relative_to(suite.root) if item.path.is_relative_to(suite.root) else Path(item.path.name)
-    return "/".join([FOLDER, _file_name(".".join(path.with_suffix("").parts)), _file_name(".".join(_names(item)))])
+    module, name = f"{FOLDER}/{_file_name('.'.join(path.with_suffix('').parts))}", ".".join(_names(item))
+    hidden, plain = (f"{module}/{_file_name(one)}" for one in (_without_secrets(name, item), name))
+    stored = suite.root / "baselines"  # where an earlier release may have put a secret into a folder's name
+    return plain if (stored / plain).is_dir() and not (stored / hidden).is_dir() else hidden
 
 
 def selector_of(item: pytest.Item) -> str:
@@ -33,6 +37,18 @@ def selector_of(item: pytest.Item) -> str:
 
 def _names(item: pytest.Item) -> list[str]:
     return [*(node.name for node in item.listchain() if isinstance(node, pytest.Class)), item.name]
+
+
+def _without_secrets(name: str, item: pytest.Item) -> str:
+    """A secret parameter is named by its position, which stays the same when the secret is renewed."""
+    if not (call := getattr(item, "callspec", None)):
+        return name
+    secrets.note(call.params)
+    hide = secrets.known()
+    for parameter, value in call.params.items():
+        if isinstance(value, str) and hide.finds_any(value):
+            name = name.replace(value.encode("unicode_escape").decode(), f"{parameter}{call.indices[parameter]}")
+    return hide.values_in(name)
 
 
 def _file_name(name: str) -> str:

@@ -1,23 +1,28 @@
-"""Python imports this as it starts, since a probed command has this folder on its PYTHONPATH. Any Python 3 reads it."""
+"""Python imports this as it starts, since a watched command has this folder on its PYTHONPATH.
 
-import importlib.machinery
-import importlib.util
+Every Python must be able to read it, also one that is too old for the rest.
+"""
+
 import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-
-
-def _load(name: str, folders: "list[str]") -> None:
-    spec = importlib.machinery.PathFinder.find_spec(name, folders)
-    if spec and spec.loader:
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-
+_OLDEST = (3, 10)
 
 sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
-if "NIGHTBOOK_PROBE" in os.environ:
-    # Only our own package: the others beside it belong to another environment.
-    _load("nightbook", [os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))])
-    importlib.import_module("nightbook.attach.process").begin()
-_load("sitecustomize", sys.path)  # the user's own
+if "NIGHTBOOK_SPARE" not in os.environ and "NIGHTBOOK_PROBE" in os.environ:  # see sandbox/programs.py
+    os.environ.pop("NB_OLDPATH", None)
+    os.environ["NIGHTBOOK_SPARE"] = "." * 2048
+
+if sys.version_info >= _OLDEST:
+    import importlib.machinery
+    import importlib.util
+
+    # Only our own package, since the others beside it belong to another environment; then the user's own such file.
+    for name, folders in (("nightbook", [os.path.abspath(_HERE + "/../../..")]), ("sitecustomize", sys.path)):
+        spec = importlib.machinery.PathFinder.find_spec(name, folders)
+        if spec and spec.loader:
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
+        if name == "nightbook" and "NIGHTBOOK_PROBE" in os.environ:
+            importlib.import_module("nightbook.attach.process").begin()
