@@ -1,13 +1,15 @@
 """What Nightbook itself costs, each beside its peer in the same run. Run it on a quiet machine."""
 
 import argparse
+import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
@@ -17,10 +19,12 @@ import numpy as np
 from PIL import Image
 from scratch import BIN, ENVIRONMENT, NIGHTBOOK, ROOT, cost, idle_suite, medians, seconds
 
+from nightbook.api import command, sandboxed
 from nightbook.checks.traces import first_difference
 from nightbook.cli.terminal import Terminal
 from nightbook.execute.runner import Runner
 from nightbook.machine.environment import cores
+from nightbook.sandbox.plan import WAYS, Way
 from nightbook.store import history
 from nightbook.store.record import Metric, RunRecord
 from nightbook.store.suite import Suite
@@ -163,6 +167,29 @@ def renamed(folder: Path) -> None:
     print(f"traces of 2,000 changed layers: {plain:.2f} s; renamed too: {taken:.2f} s; {taken / plain:.1f}x")
 
 
+def sandbox(folder: Path) -> None:
+    """Beside a project of 3,000 small files, a large one, and a data folder of a million."""
+    for number in range(3000):
+        (package := folder / f"part{number // 30}").mkdir(exist_ok=True)
+        (package / f"{number}.py").write_text("pass\n" * 500)
+    with (folder / "model.pt").open("wb") as large:
+        large.truncate(2**30)
+    (folder / "data").mkdir()
+    for number in range(10**6):
+        os.mknod(f"{folder}/data/{number}.jpg")
+    line = "head -c 9 model.pt data/7.jpg > /dev/null"
+
+    def boxed(ways: Sequence[Way]) -> None:
+        with sandboxed.prepared(folder, ways=ways) as made:
+            assert command.execute(line, folder, {}, lambda data, processes: True, made)[0] == 0
+            assert sandboxed.report_of(made).way == ways[0]
+
+    plain = statistics.median(timeit.repeat(partial(seconds, ["bash", "-c", line], folder), number=1, repeat=9))
+    for way in WAYS[:2]:
+        ours = statistics.median(timeit.repeat(partial(boxed, [way]), number=1, repeat=9))
+        print(f"starting and ending a command, {way}: {ours - plain:.2f} s more than {plain:.3f} s in bare bash")
+
+
 def suite(folder: Path) -> None:
     ENVIRONMENT["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     for name, options in {"cold": [], "warm": [], "--checks replay": ["--checks", "replay"]}.items():
@@ -171,7 +198,8 @@ def suite(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (idle, start, scale, index, recipes, busy, data, logs, renamed, suite)}
+    measures = (idle, start, scale, index, recipes, busy, data, logs, renamed, sandbox, suite)
+    parts = {part.__name__: part for part in measures}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default, all")
     for name in parser.parse_args().parts or parts:

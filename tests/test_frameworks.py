@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from sandboxes import ALL_FOUR, on
 from support import BIN
 
 pytestmark = pytest.mark.frameworks
@@ -190,3 +191,40 @@ def test_a_paddle_script(project):
     project("record", "--runs", 5, "--checks", "quality")
     project("run")
     assert "quality: train_cost" in project("run", "-p", "command", "python train.py {seed} 0.005", code=1)
+
+
+SAVING = {
+    "lightning": LIGHTNING.partition("class Log")[0].replace(" * level", "")
+    + """
+import sys
+saving = lightning.pytorch.callbacks.ModelCheckpoint(sys.argv[1], every_n_train_steps=2, save_last=True)
+trainer = lightning.Trainer(max_steps=99, callbacks=[saving], default_root_dir=sys.argv[1])
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(256, 4), 16, shuffle=True, num_workers=1))
+""",
+    "transformers": """
+import sys, torch, transformers
+config = transformers.GPT2Config(vocab_size=20, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+rows = [{"input_ids": words, "labels": words} for words in (torch.arange(8) + torch.randint(12, (256, 1)))]
+options = transformers.TrainingArguments(
+    sys.argv[1], save_steps=2, save_total_limit=1, dataloader_num_workers=1, push_to_hub=True, hub_model_id="me/model"
+)
+transformers.Trainer(transformers.GPT2LMHeadModel(config), options, train_dataset=rows).train()
+""",
+}
+
+
+@on(*ALL_FOUR)
+@pytest.mark.parametrize("framework", SAVING)
+def test_a_trainer_saves_and_rotates_checkpoints_in_the_sandbox(machine, framework):
+    pytest.importorskip(framework)
+    machine.put("train.py", SAVING[framework])
+    machine.put("out/checkpoint-2/model.safetensors"), machine.put("out/last.ckpt")
+    machine.environment["HF_ENDPOINT"] = "file:///no-hub"  # so that an upload would fail
+    before = machine.state()
+    for out in ("out", machine.files / "new"):
+        protection = machine.audit(f"python train.py {out}")["protection"]
+        after = machine.state()
+        assert {path: after.get(path) for path in before} == before
+        assert (protection["way"], protection["refused"]) == (machine.way, [])
+        left = [path for path in protection["left_behind"] if not path.startswith(str(machine.home))]
+        assert sorted(after.keys() - before.keys()) == left
