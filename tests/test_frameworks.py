@@ -1,6 +1,7 @@
 """Other frameworks, as docs/writing-a-recipe.md shows them. Install them, then: make test ARGS="-m frameworks" """
 
 import os
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -215,11 +216,13 @@ transformers.Trainer(transformers.GPT2LMHeadModel(config), options, train_datase
 
 @on(*ALL_FOUR)
 @pytest.mark.parametrize("framework", SAVING)
-def test_a_trainer_saves_and_rotates_checkpoints_in_the_sandbox(machine, framework):
+def test_a_trainer_saves_and_rotates_checkpoints_in_the_sandbox(machine, framework, request):
     pytest.importorskip(framework)
     machine.put("train.py", SAVING[framework])
     machine.put("out/checkpoint-2/model.safetensors"), machine.put("out/last.ckpt")
-    machine.environment["HF_ENDPOINT"] = "file:///no-hub"  # so that an upload would fail
+    request.addfinalizer((deaf := socket.socket()).close)
+    deaf.bind(("127.0.0.1", 0))  # it does not listen, so an upload would fail
+    machine.environment["HF_ENDPOINT"] = f"http://127.0.0.1:{deaf.getsockname()[1]}"
     before = machine.state()
     for out in ("out", machine.files / "new"):
         protection = machine.audit(f"python train.py {out}")["protection"]

@@ -72,6 +72,13 @@ def test_a_python_that_is_too_old_is_named_unless_it_only_helps(machine):
     machine.audit(f"{old} old.py && python train.py")
 
 
+def test_a_python_that_is_slow_to_end_still_counts_as_reached(tmp_path):
+    ending = "import ctypes; libc = ctypes.CDLL(None); libc.__cxa_atexit(libc.usleep, 1_500_000, None)"
+    (tmp_path / "train.py").write_text(f"{TRAIN}step(), step()\n{ending}")
+    findings = auditing.audit(Command(f"{sys.executable} train.py", tmp_path, "cpu"), 10, None)
+    assert findings[-1].message == "2 optimizer steps were watched."
+
+
 def test_a_silent_python_that_cannot_be_reached_is_not_waited_for(tmp_path, monkeypatch):
     monkeypatch.setattr(reach, "_PATIENCE", 0.1)
     endless = Command(f"{sys.executable} -I -c 'import signal; signal.pause()'", tmp_path, "cpu")

@@ -19,24 +19,26 @@ class Reach:
 
     def __init__(self, folder: str) -> None:
         self._mark = os.path.join(folder, REACHED)
+        self._marked: set[psutil.Process] = set()
         self._first_seen: dict[psutil.Process, float] = {}
         self._lost = ""  # the Python for which the command must be stopped
 
     def holds(self, processes: list[psutil.Process]) -> bool:
-        """False once a Python without our mark has loaded torch, or has run for long with no marked one beside it."""
-        marked, slow = False, ""
-        for process in processes:
+        """False once a Python without our mark has loaded torch, or has run for long with no marked one beside it.
+
+        One look is not enough: a process loses its mark as it ends, and the list of its memory may then break off.
+        """
+        for process in set(processes) - self._marked:
             with suppress(psutil.Error, OSError):
                 program, mapped = os.readlink(f"/proc/{process.pid}/exe"), _mapped(process)
                 if self._mark in mapped:
-                    marked = True
-                elif "libtorch_python" in mapped:
+                    self._marked.add(process)
+                elif "libtorch_python" in mapped and process in self._first_seen:
                     self._lost = program
-                elif is_python(program):
-                    since = self._first_seen.setdefault(process, time.monotonic())
-                    slow = program if time.monotonic() - since > _PATIENCE else slow
-        if slow and not marked:
-            self._lost = slow
+                elif "libtorch_python" in mapped or is_python(program):
+                    waited = time.monotonic() - self._first_seen.setdefault(process, time.monotonic())
+                    if waited > _PATIENCE and self._marked.isdisjoint(processes):
+                        self._lost = program
         return not self._lost
 
     def problem(self, report: Report, *, failed: bool) -> str:
