@@ -13,8 +13,8 @@ from support import NIGHTBOOK
 from tensorboardX import SummaryWriter
 
 from nightbook import NightbookError, read_log
-from nightbook.logs import scanner
 from nightbook.logs.reading import Reader
+from nightbook.logs.text import scanner
 
 LOSSES = [round(2.5 * 0.8**n + 0.1, 4) for n in range(12)]
 # Each is formatted with the step s, the epoch e, the batch in it b, the loss l, and another number x.

@@ -62,7 +62,8 @@ def log(
 
 def _logs_in(path: str, loss: str | None, pattern: str | None) -> list[tuple[str, Callable[[], "Log"]]]:
     """The name of each, and how to read it. A tracker's folder may hold many runs."""
-    from nightbook.logs import reading, trackers
+    from nightbook.logs import reading
+    from nightbook.logs.structured import trackers
 
     runs = trackers.runs_in(Path(path))
     found = [(run.name, partial(reading.read_tracked, run, reading.Reader(loss, pattern))) for run in runs]

@@ -14,9 +14,11 @@ import numpy as np
 from nightbook.checks import health
 from nightbook.checks.wording import number
 from nightbook.errors import NightbookError, UsageError, unknown
-from nightbook.logs import blanks, crashes, listed, metrics, names, sources, trackers
-from nightbook.logs.scanner import MAX_POINTS, Scanner
+from nightbook.logs import file_contents, final_metrics, names
 from nightbook.logs.series import ORDER, Key, Series
+from nightbook.logs.structured import trackers
+from nightbook.logs.text import crashes, empty_cells, number_lists
+from nightbook.logs.text.scanner import MAX_POINTS, Scanner
 from nightbook.store.record import Better, Curve, Expectation, RunRecord, Step, new_id
 from nightbook.store.roles import player_of
 
@@ -61,17 +63,17 @@ class Reader:
         self.scanner = Scanner(frozenset([*self._better, *filter(None, [self._loss])]), pattern)
 
     def loss_so_far(self) -> tuple[str, Curve] | None:
-        key = metrics.loss_key(self.scanner.series, self._loss)
+        key = final_metrics.loss_key(self.scanner.series, self._loss)
         return (key.name, self.scanner.series[key].curve()[0]) if key else None
 
     def result(self, source: str) -> Log:
         self.scanner.close()
-        found, partly = self.scanner.series, listed.unfold(self.scanner.series, self.scanner.lists, MAX_POINTS)
-        key = metrics.loss_key(found, self._loss)
+        found, partly = self.scanner.series, number_lists.unfold(self.scanner.series, self.scanner.lists, MAX_POINTS)
+        key = final_metrics.loss_key(found, self._loss)
         record, notes = self._record(source, key)
         if key:
             notes += [f"{key.name} is a list on each line. Its first value was taken."] * (key.name in partly)
-            notes += blanks.account_for(self.scanner.blanks.get(key.name, []), found[key], record.curves[key.name])
+            notes += empty_cells.account_for(self.scanner.blanks.get(key.name, []), found[key], record.curves[key.name])
         notes += [_AMBIGUOUS] * self.scanner.ambiguous
         progress = found[key] if key else max(found.values(), key=lambda series: series.count, default=None)
         since = progress.rows[-RECOVERY, ORDER] if progress and len(progress.rows) >= RECOVERY else -1
@@ -102,7 +104,7 @@ class Reader:
             status="finished",
             kinds=["health"],
         )
-        record.metrics = metrics.final_metrics(found, key, self._better)
+        record.metrics = final_metrics.final_metrics(found, key, self._better)
         notes = ["No series was taken for the loss. To name one: --loss NAME"]
         if key:
             record.loss, (record.curves[key.name], restarts) = key.name, found[key].curve()
@@ -179,7 +181,7 @@ def read_log(
     file: Any
     try:
         with nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as file:
-            for piece in sources.pieces(file, source):
+            for piece in file_contents.pieces(file, source):
                 reader.scanner.feed(piece)
     except OSError as error:
         raise UsageError(f"{source} cannot be read: {error.strerror}. Give a log file.") from error
@@ -187,7 +189,7 @@ def read_log(
 
 
 def read_tracked(run: trackers.Tracked, reader: Reader) -> Log:
-    for piece in sources.of_scalars(run.scalars()):
+    for piece in file_contents.of_scalars(run.scalars()):
         reader.scanner.feed(piece)
     return reader.result(run.name)
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nightbook.logs.shapes import Indices, Numbers
+from nightbook.logs.text.line_shapes import Indices, Numbers
 from nightbook.store import roles
 from nightbook.store.record import Curve
 

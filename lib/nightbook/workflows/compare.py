@@ -8,7 +8,8 @@ from pathlib import Path
 from nightbook.checks.comparison import Comparison, compare
 from nightbook.errors import NightbookError, UsageError
 from nightbook.execute.runner import Runner
-from nightbook.logs import read_log, trackers
+from nightbook.logs import read_log
+from nightbook.logs.structured import trackers
 from nightbook.store import runs
 from nightbook.store.job import Job
 from nightbook.store.record import RunRecord

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from nightbook.checks import gates
 from nightbook.errors import NightbookError, RunFailed, UsageError, unknown
-from nightbook.logs import kpi, names, read_log
+from nightbook.logs import names, read_log
+from nightbook.logs.structured import kpi_files
 from nightbook.machine import environment
 from nightbook.store import baseline
 from nightbook.store.baseline import RunsBaseline
@@ -28,8 +29,8 @@ def import_baseline(
     storing.require_known(suite, recipe, profile)
     found = [file for path in paths for file in _files(path)]
     factors, logs = (
-        [path for path in found if kpi.is_factor_file(path)],
-        [p for p in found if not kpi.is_factor_file(p)],
+        [path for path in found if kpi_files.is_factor_file(path)],
+        [p for p in found if not kpi_files.is_factor_file(p)],
     )
     if factors and logs:
         raise UsageError(f"{factors[0].name} is a KPI file, and {logs[0].name} is not. Import one sort at a time.")
@@ -78,16 +79,16 @@ def import_baseline(
 
 
 def _files(path: Path) -> list[Path]:
-    found = sorted(filter(kpi.is_factor_file, path.rglob("[!.]*"))) if path.is_dir() else [path]
+    found = sorted(filter(kpi_files.is_factor_file, path.rglob("[!.]*"))) if path.is_dir() else [path]
     if not found or not path.exists():
-        raise UsageError(f"{path} is no log, and no folder with *{kpi.SUFFIX} files. Check the path.")
+        raise UsageError(f"{path} is no log, and no folder with *{kpi_files.SUFFIX} files. Check the path.")
     return found
 
 
 def _from_factors(paths: Sequence[Path], stated: Mapping[str, Better], notes: list[str]) -> RunRecord:
     record, seen = RunRecord(id="", recipe="", profile="", seed=0, started=datetime.now(UTC)), set()
     for path in paths:
-        name, value = kpi.read_factor(path)
+        name, value = kpi_files.read_factor(path)
         if name in seen:
             raise UsageError(f"{path} is the second file for {name}. Import one model's KPIs at a time.")
         seen.add(name)

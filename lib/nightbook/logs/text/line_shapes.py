@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from nightbook.logs.fields import Field
+from nightbook.logs.text.free_text import Field
 
 Numbers = NDArray[np.float64]
 Indices = NDArray[np.intp]

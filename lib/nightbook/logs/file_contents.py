@@ -11,7 +11,8 @@ from itertools import chain, islice
 from typing import Any
 
 from nightbook.errors import NightbookError
-from nightbook.logs import listed, tensorboard
+from nightbook.logs.structured import tensorboard
+from nightbook.logs.text import number_lists
 
 PIECE = 2**21
 MAX_JSON = 2**25  # a larger document is read line by line, as text
@@ -26,7 +27,7 @@ def pieces(file: BufferedReader, name: str) -> Iterator[bytes]:
             yield from of_scalars(tensorboard.scalars_in(tensorboard.events_in(stream, name)))
             return
         head = stream.read(PIECE)
-        if len(head) < PIECE and (named := listed.with_names(head, name)):
+        if len(head) < PIECE and (named := number_lists.with_names(head, name)):
             yield named
             return
         if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):

@@ -9,8 +9,8 @@ import numpy as np
 
 from nightbook.checks.divergence import MIN_POINTS
 from nightbook.logs import names
-from nightbook.logs.fields import NUMBER
 from nightbook.logs.series import ORDER, RANK, VALUE, Key, Series
+from nightbook.logs.text.free_text import NUMBER
 
 _WRAPPED = re.compile(r"\b(?:np\.|tf\.)?(?:tensor|array|float\d\d)\(|, ?(?:device|dtype|grad_fn)=[^,)]*|\)")
 _LIST = re.compile(r"""([A-Za-z_][\w /@.-]{0,80}?)["']?\s*[:=]?\s*\[([^\[\]]*)""")

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nightbook.errors import UsageError
-from nightbook.logs import crashes, fields, formats, listed, names, tables
-from nightbook.logs.crashes import Event, Sign
+from nightbook.logs import names
 from nightbook.logs.series import EPOCH, ORDER, RANK, STEP, VALUE, Key, Level, Series
-from nightbook.logs.shapes import Chunk, Indices, Numbers, Place
+from nightbook.logs.text import crashes, free_text, known_programs, number_lists, tables
+from nightbook.logs.text.crashes import Event, Sign
+from nightbook.logs.text.line_shapes import Chunk, Indices, Numbers, Place
 from nightbook.store import roles
 
 MAX_LINE = 16_384  # bytes of a line that are read
@@ -60,7 +61,7 @@ class Scanner:
         self.counts_episodes = False
         self.first_is_apart = False  # the loss at step 0 is on another scale than the rest
         self._wanted, self._pattern = wanted, _compiled(pattern) if pattern else None
-        words = {*_TELLING.split(), *formats.WORDS, *(word for name in wanted for word in name.split("_"))}
+        words = {*_TELLING.split(), *known_programs.WORDS, *(word for name in wanted for word in name.split("_"))}
         self._telling = re.compile("|".join(map(re.escape, sorted(words))).encode())
         self._shapes: dict[bytes, _Shape] = {}
         self._headers: list[tables.Header] = []
@@ -135,7 +136,7 @@ class Scanner:
         rows = (tables.row_in(text, head) for head in reversed(self._headers) if tables.may_be_row(outline, head))
         row = next(filter(None, rows), None)
         shape.headers = [] if row else tables.headers_in(text)
-        found = row or formats.fields_in(text) or fields.in_text(text)
+        found = row or known_programs.fields_in(text) or free_text.in_text(text)
         counters = found.counters | ({"step": found.counters["total_step"]} if "total_step" in found.counters else {})
         counted: Level = "guessed" if found.guessed else "step" if "step" in counters else "epoch"
         shape.level = "kpi" if found.kpi else counted if {"step", "epoch"} & counters.keys() else "none"
@@ -159,7 +160,7 @@ class Scanner:
         return shape
 
     def _note_header(self, header: tables.Header) -> None:
-        self.first_is_apart |= formats.sums_its_rows(header.columns)
+        self.first_is_apart |= known_programs.sums_its_rows(header.columns)
         form = header.separator, len(header.columns)
         if header not in self._headers:
             others = [other for other in self._headers if (other.separator, len(other.columns)) != form]
@@ -168,7 +169,7 @@ class Scanner:
 
     def _note_lists(self, shape: _Shape, chunk: Chunk, lines: Indices) -> None:
         order = self._order + int(lines[-1])
-        for found, values in listed.lists_in(chunk.line(int(lines[-1])).decode("latin-1")).items():
+        for found, values in number_lists.lists_in(chunk.line(int(lines[-1])).decode("latin-1")).items():
             name = next((name for name, _ in shape.values if found.endswith(name)), found)
             if names.is_measure(name) and order >= self.lists.get(name, (0,))[0] and len(self.lists) < MAX_SERIES:
                 self.lists[name] = order, values

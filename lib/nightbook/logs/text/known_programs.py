@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nightbook.logs import names
-from nightbook.logs.fields import NUMBER, Field, Fields
+from nightbook.logs.text.free_text import NUMBER, Field, Fields
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from nightbook.errors import NightbookError
 from nightbook.logs import names
-from nightbook.logs.metrics import kpi_value
+from nightbook.logs.final_metrics import kpi_value
 
 SUFFIX = "_factor.txt"
 MAX_BYTES = 2**24

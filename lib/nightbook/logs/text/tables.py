@@ -3,8 +3,9 @@
 import re
 from typing import NamedTuple
 
-from nightbook.logs import formats, names
-from nightbook.logs.fields import NUMBER, Field, Fields
+from nightbook.logs import names
+from nightbook.logs.text import known_programs
+from nightbook.logs.text.free_text import NUMBER, Field, Fields
 
 _SEPARATORS = "\t;|,"
 _MAX_COLUMNS = 300
@@ -47,7 +48,7 @@ def _header(cells: list[str], separator: str) -> Header | None:
         return None
     plain = (names.normalised(cell.encode("latin-1").decode(errors="replace")) for cell in cells)
     columns = tuple(
-        formats.columns(tuple("step" if cell == "#" else name for cell, name in zip(cells, plain, strict=True)))
+        known_programs.columns(tuple("step" if cell == "#" else name for cell, name in zip(cells, plain, strict=True)))
     )
     known = sum(names.role(name) != "value" or names.is_measure(name) for name in columns)
     return Header(separator, columns) if known >= (2 if separator == " " and len(cells) > 1 else 1) else None

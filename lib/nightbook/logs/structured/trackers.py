@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nightbook.errors import NightbookError, UsageError
-from nightbook.logs import tensorboard
-from nightbook.logs.tensorboard import Scalar
+from nightbook.logs.structured import tensorboard
+from nightbook.logs.structured.tensorboard import Scalar
 
 _MLFLOW_SETTINGS = {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
 _BLOCK, _HEAD = 32768, 7  # of a .wandb file, which is a LevelDB log behind a header of its own
