@@ -293,3 +293,18 @@ def test_the_labelled_logs(real_data):
     agreed = [labelled_logs.agreement(read_log(real_data / "logs" / label["file"]), label) for label in labels]
     assert all(verdict for verdict, _ in agreed)
     assert sum(series for _, series in agreed) >= 39
+
+
+@pytest.mark.parametrize(
+    "name", ["bce", "ce", "xent", "ctc", "huber", "nelbo", "criterion", "l1", "bpd", "ppl", "Cross-Entropy"]
+)
+def test_a_loss_is_found_by_its_name_alone(read, name):
+    assert losses_of(read(lines(name + ": {l}"))) == LOSSES
+
+
+@pytest.mark.parametrize(
+    ("name", "better"), [("mse", "lower"), ("bce", "lower"), ("bpb", "lower"), ("hmean", "higher")]
+)
+def test_a_held_out_measure_has_its_direction(read, name, better):
+    metric = read(lines("loss: {l}") + f"val_{name}: 0.25\n").record.metrics[f"val_{name}"]
+    assert (metric.value, metric.better, metric.gate) == (0.25, better, True)

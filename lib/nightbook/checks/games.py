@@ -1,7 +1,6 @@
 """The health of trainings whose losses need not fall: GANs, and reinforcement learning."""
 
 import math
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,10 +10,8 @@ from nightbook.checks.divergence import MIN_POINTS, Values
 from nightbook.checks.loss import Diagnosis
 from nightbook.checks.wording import number, step
 from nightbook.store.record import Curve, RunRecord
-from nightbook.store.roles import player_of
+from nightbook.store.roles import names_a_gan, names_an_agent, player_of
 
-_GAN = re.compile(r"(?<![a-z])(dc|w|ls|c|ac|sa|sn|vq|pro|big|star|info|style|cycle|e?sr|hifi|mel)?gan(?![a-z])")
-_RL = re.compile(r"(?<![a-z])(d?dqn|ppo|sac|td3|ddpg|trpo|a[23]c)(?![a-z])")
 _ENOUGH_EPISODES = 20
 _EXPLODED = 1000  # times its early size
 
@@ -26,9 +23,9 @@ def diagnose(record: RunRecord, main: str) -> Diagnosis | None:
         curves[name].player_as(name): name
         for name in sorted(curves, key=lambda n: ("loss" in n.lower(), len(curves[n].steps), -len(n)))
     }
-    named = record.recipe.rpartition("/")[2].lower()
-    gan = {"generator", "discriminator"} <= players.keys() or player_of(main) == "discriminator" or _GAN.search(named)
-    if not (gan or "reward" in players or player_of(main) == "agent" or _RL.search(named)):
+    named = record.recipe.rpartition("/")[2]
+    gan = {"generator", "discriminator"} <= players.keys() or player_of(main) == "discriminator" or names_a_gan(named)
+    if not (gan or "reward" in players or player_of(main) == "agent" or names_an_agent(named)):
         return None
     if found := loss.nonfinite(main, curves[main]):
         return found

@@ -7,27 +7,27 @@ from typing import get_args
 
 import numpy as np
 
-from nightbook.logs import names
 from nightbook.logs.series import Key, Level, Series
+from nightbook.store import roles
 from nightbook.store.record import Better, Metric
-from nightbook.store.roles import player_of
 
 MAX_GATES = 2  # of quality, beside the KPIs
 _SKIPPED_RECORDS = 2
+_PROSE = {"the", "a", "my", "our", "i", "we", "is", "was", "to", "from", "than", "about", "around", "and", "but", "it"}
 
 
 def loss_key(found: Mapping[Key, Series], name: str | None = None) -> Key | None:
     """The series called `name`, or else the training loss: of those that are logged about as often, the plainest."""
-    ranks = {key: (0 if key.name == name else None) if name else names.loss_rank(key.name) for key in found}
+    ranks = {key: (0 if key.name == name else None) if name else roles.loss_rank(key.name) for key in found}
     ranked: dict[Key, float] = {key: rank for key, rank in ranks.items() if rank is not None}
-    players = {key: player_of(key.name) for key in found}
+    players = {key: roles.player_of(key.name) for key in found}
     if not name and {"generator", "discriminator"} <= {*players.values()}:  # a GAN is known by what it makes
         generators = [key for key in found if players[key] == "generator" and found[key].count > 1]
-        ranked |= {key: 0.5 if key in ranked else 1.5 for key in generators if not names.is_held_out(key.name)}
+        ranked |= {key: 0.5 if key in ranked else 1.5 for key in generators if not roles.is_held_out(key.name)}
 
     def standing(key: Key) -> int:
         lone = found[key].count == 1 and key.level == "none" and ranked[key] == 1  # most likely a setting
-        return 3 if lone else 2 if key.level == "kpi" else names.is_held_out(key.name)
+        return 3 if lone else 2 if key.level == "kpi" else roles.is_held_out(key.name)
 
     best = min(map(standing, ranked), default=3)
     keys = [key for key in ranked if standing(key) == best < 3]
@@ -50,10 +50,10 @@ def final_metrics(found: Mapping[Key, Series], loss: Key | None, stated: Mapping
     """`stated` has the directions that the user gave. Those metrics gate, and so do KPIs and held-out scores."""
     metrics: dict[str, Metric] = {}
     for key in sorted(found, key=lambda key: get_args(Level).index(key.level)):  # a summary replaces its parts
-        kind, better = names.meaning(key.name)
+        kind, better = roles.meaning(key.name)
         values = found[key].values[np.isfinite(found[key].values)].tolist()
         better, asked = stated.get(key.name, better), key.level == "kpi" or key.name in stated
-        remark = key.level == "none" and found[key].count == 1 and names.is_prose(key.name)
+        remark = key.level == "none" and found[key].count == 1 and _PROSE.intersection(key.name.split("_"))
         if key.level == "partial" or remark or not values or not (better or asked):
             continue
         if key.level == "kpi":
@@ -61,9 +61,9 @@ def final_metrics(found: Mapping[Key, Series], loss: Key | None, stated: Mapping
         elif kind == "speed":
             value = statistics.median(values)
         else:
-            value = values[-1] if key.level in ("epoch", "none") or names.is_held_out(key.name) else _late_mean(values)
+            value = values[-1] if key.level in ("epoch", "none") or roles.is_held_out(key.name) else _late_mean(values)
         metrics[key.name] = Metric(value=value, kind=kind, better=better, gate=asked and bool(better))
-    held_out = [name for name, metric in metrics.items() if metric.kind == "quality" and names.is_held_out(name)]
+    held_out = [name for name, metric in metrics.items() if metric.kind == "quality" and roles.is_held_out(name)]
     if not any(metric.gate and metric.kind == "quality" for metric in metrics.values()):
         for name in sorted(held_out, key=lambda name: "test" not in name)[:MAX_GATES]:
             metrics[name].gate = metrics[name].better is not None

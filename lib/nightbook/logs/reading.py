@@ -14,13 +14,13 @@ import numpy as np
 from nightbook.checks import health
 from nightbook.checks.wording import number
 from nightbook.errors import NightbookError, UsageError, unknown
-from nightbook.logs import file_contents, final_metrics, names
+from nightbook.logs import file_contents, final_metrics
 from nightbook.logs.series import ORDER, Key, Series
 from nightbook.logs.structured import trackers
 from nightbook.logs.text import crashes, empty_cells, number_lists
 from nightbook.logs.text.scanner import MAX_POINTS, Scanner
+from nightbook.store import roles
 from nightbook.store.record import Better, Curve, Expectation, RunRecord, Step, new_id
-from nightbook.store.roles import player_of
 
 MAX_CURVES = 8
 RECOVERY = 3  # points of the loss after an error, which show that the run went on
@@ -58,8 +58,8 @@ class Reader:
     def __init__(
         self, loss: str | None = None, pattern: str | None = None, better: Mapping[str, Better] | None = None
     ) -> None:
-        self._loss = names.normalised(loss) if loss else None
-        self._better = {names.normalised(name): way for name, way in (better or {}).items()}
+        self._loss = roles.normalised(loss) if loss else None
+        self._better = {roles.normalised(name): way for name, way in (better or {}).items()}
         self.scanner = Scanner(frozenset([*self._better, *filter(None, [self._loss])]), pattern)
 
     def loss_so_far(self) -> tuple[str, Curve] | None:
@@ -116,12 +116,12 @@ class Reader:
             notes += [f"Its lines name no step, so a step here is one {counted}."] * (counted != "step")
             _add_unfinished_epoch(record.curves[key.name], found[key], found.get(Key(key.name, "partial")))
             earlier = [k for k, series in found.items() if series.rows[-1, ORDER] < found[key].rows[0, ORDER]]
-            tested = [k.name for k in earlier if names.is_held_out(k.name) and k.name in record.metrics]
+            tested = [k.name for k in earlier if roles.is_held_out(k.name) and k.name in record.metrics]
             started = [f"{name} {number(record.metrics[name].value)}" for name in dict.fromkeys(tested)]
             notes += [f"It started from {', '.join(started)}."] if started else []
-        if self.scanner.counts_episodes and not any(player_of(other.name) == "reward" for other in found):
-            scores = [k for k in found if names.is_score(k.name) and found[k].count > 1]
-            for score in sorted(scores, key=lambda k: (-found[k].count, not names.is_held_out(k.name)))[:1]:
+        if self.scanner.counts_episodes and not any(roles.player_of(other.name) == "reward" for other in found):
+            scores = [k for k in found if roles.is_score(k.name) and found[k].count > 1]
+            for score in sorted(scores, key=lambda k: (-found[k].count, not roles.is_held_out(k.name)))[:1]:
                 record.curves[score.name] = _finite_part(found[score].curve()[0]).model_copy(update={"role": "reward"})
         broken = [other for other in found if other != key and _stays_broken(other, found[other], key)]
         sound = [other for other in found if _is_curve(other, found[other])]
@@ -129,10 +129,15 @@ class Reader:
         sound = [
             k
             for k in sound
-            if not key or player_of(k.name) or k.level not in counted_by or found[k].runs_beside(found[key])
+            if not key or roles.player_of(k.name) or k.level not in counted_by or found[k].runs_beside(found[key])
         ]
         sound.sort(
-            key=lambda k: (not k.is_gradient, not player_of(k.name), not names.is_held_out(k.name), -found[k].count)
+            key=lambda k: (
+                not k.is_gradient,
+                not roles.player_of(k.name),
+                not roles.is_held_out(k.name),
+                -found[k].count,
+            )
         )
         for other in [*broken[:2], *sound]:
             if other.name not in record.curves and len(record.curves) < MAX_CURVES:
@@ -214,18 +219,18 @@ def _add_unfinished_epoch(curve: Curve, loss: Series, bar: Series | None) -> Non
 
 
 def _is_curve(key: Key, series: Series) -> bool:
-    kind, better = names.meaning(key.name)
+    kind, better = roles.meaning(key.name)
     telling = (kind == "quality" and better) or key.name in ("lr", "learning_rate") or "grad_norm" in key.name
-    return bool(telling or player_of(key.name)) and series.count > 1 and key.level not in ("kpi", "partial")
+    return bool(telling or roles.player_of(key.name)) and series.count > 1 and key.level not in ("kpi", "partial")
 
 
 def _stays_broken(key: Key, series: Series, loss: Key | None) -> bool:
     """Scores of no cases, and unused parts of a total loss, are NaN in healthy runs. These are not."""
     if np.isfinite(series.values[-2:]).any() or key.is_gradient or key.level == "partial":
         return False
-    if names.loss_rank(key.name) is None:  # with no loss to go by, any series that may be one
-        return loss is None and key.level != "none" and names.meaning(key.name) == ("quality", None)
-    return names.is_held_out(key.name) or loss is None or names.loss_rank(loss.name) != 0
+    if roles.loss_rank(key.name) is None:  # with no loss to go by, any series that may be one
+        return loss is None and key.level != "none" and roles.meaning(key.name) == ("quality", None)
+    return roles.is_held_out(key.name) or loss is None or roles.loss_rank(loss.name) != 0
 
 
 def _finite_part(curve: Curve) -> Curve:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from nightbook.checks import gates
 from nightbook.errors import NightbookError, RunFailed, UsageError, unknown
-from nightbook.logs import names, read_log
+from nightbook.logs import read_log
 from nightbook.logs.structured import kpi_files
 from nightbook.machine import environment
-from nightbook.store import baseline
+from nightbook.store import baseline, roles
 from nightbook.store.baseline import RunsBaseline
 from nightbook.store.record import Better, Kind, Metric, RunRecord
 from nightbook.store.suite import Suite
@@ -35,7 +35,7 @@ def import_baseline(
     if factors and logs:
         raise UsageError(f"{factors[0].name} is a KPI file, and {logs[0].name} is not. Import one sort at a time.")
     change = storing.Change(suite.baselines(recipe, profile), suite.root / "baselines")
-    stated = {names.normalised(name): way for name, way in stated.items()}
+    stated = {roles.normalised(name): way for name, way in stated.items()}
     records = [_from_factors(factors, stated, change.notes)] if factors else [_from_log(path, stated) for path in logs]
     shared = {name: metric for name, metric in records[0].metrics.items() if all(name in r.metrics for r in records)}
     if unclear := [name for name, metric in shared.items() if metric.better is None]:
@@ -95,7 +95,7 @@ def _from_factors(paths: Sequence[Path], stated: Mapping[str, Better], notes: li
         if value is None:
             notes.append(f"{path.name} has no record, and is left out.")
         else:
-            kind, better = names.meaning(name)
+            kind, better = roles.meaning(name)
             record.metrics[name] = Metric(value=value, kind=kind, better=stated.get(name, better), gate=True)
     for name in stated.keys() - seen:
         raise unknown("KPI", name, seen)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from nightbook.errors import NightbookError
-from nightbook.logs import names
 from nightbook.logs.final_metrics import kpi_value
+from nightbook.store import roles
 
 SUFFIX = "_factor.txt"
 MAX_BYTES = 2**24
@@ -33,4 +33,4 @@ def read_factor(path: Path) -> tuple[str, float | None]:
                 f"{path}, line {number}, is {line[:60]!r}. Give finite numbers, as in [0.71]."
             ) from error
         records += [sum(values) / len(values)] if values else []
-    return names.normalised(path.name[: -len(SUFFIX)]), kpi_value(records) if records else None
+    return roles.normalised(path.name[: -len(SUFFIX)]), kpi_value(records) if records else None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nightbook.errors import NightbookError
-from nightbook.logs import names
+from nightbook.store import roles
 
 _MAX_EVENT = 2**28
 _FILES = "*tfevents*"
@@ -101,6 +101,6 @@ def _place(folder: Path, tags: list[str]) -> tuple[Path, str]:
             return folder.parent, folder.name
         if folder.parent.as_posix().endswith(f"/{tag}"):
             return folder.parents[tag.count("/") + 1], f"{tag}/{folder.name}"
-    if folder.name.lower() in names.HELD_OUT:
+    if folder.name.lower() in roles.HELD_OUT:
         return folder.parent, f"{folder.name}/{{}}"
     return (folder.parent if folder.name.lower() in ("train", "training") else folder), "{}"

@@ -8,6 +8,11 @@ from typing import Literal, NamedTuple
 # and `unread` a loss that is no number.
 Sign = Literal["cause", "ending", "nonfinite", "ignored", "unread"]
 
+# Lower-case text with none of these has no sign of a crash.
+MENTION = (
+    r"err|exce|trace|fail|abort|kill|termin|fault|dump|exit|illegal|cancel|cuda|panic|alloc|what|sig|watch|enforce"
+    r"|\.cc:|\.cpp:"
+)
 _HARMLESS = re.compile(
     r"\bWARN(ING)?\b|Warning\b|(^|\[)W\d+ |^\s*(File \"|raise |except |print\(|#|\+)|\b(retry|retrying)\b"
 )

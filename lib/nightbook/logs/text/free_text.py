@@ -7,7 +7,8 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nightbook.logs import names
+from nightbook.logs import counters
+from nightbook.store import roles
 
 NUMBER = (
     r"[-+]?(?:1\.#(?:INF|IND|QNAN)|(?:\d++(?:\.\d*+)?|\.\d++)(?:e[-+]?\d++)?|(?:nan|inf(?:inity)?)(?=xxx|ms|[^a-z_]|$))"
@@ -33,7 +34,7 @@ _NAMED = re.compile(
 _LISTS = re.compile(r"\[((?:'[^']{1,60}',? ?){1,30})\] ?[=:] ?\[([^\]]{1,1000})\]")
 _KEYED = re.compile(r"""\b(?:key|name|tag|metric)["']?\s*[:=]\s*["']([^"']{1,80})["']""", _FLAGS)
 _NAME_AFTER = re.compile(r" (?:(?:avg |train )?loss|avg)(?:[,;]|\s*$)", _FLAGS)
-_SPLIT = re.compile(rf"(?<![\w/.-])({'|'.join(names.HELD_OUT)}|train|training)(?![\w/=-]|\.\w)", _FLAGS)
+_SPLIT = re.compile(rf"(?<![\w/.-])({'|'.join(roles.HELD_OUT)}|train|training)(?![\w/=-]|\.\w)", _FLAGS)
 _BAR = re.compile(r"\[[=>.]{8,}\]|(?:\xe2\x94\x81){5}")
 # As some locales write: 2,400.5 and 2.400,5 and 1,200,000 and 0,95.
 _GROUPED = re.compile(
@@ -65,7 +66,7 @@ class Fields:
     kpi: bool = False  # it has final figures, which gate
 
     def add(self, found: Field, text: str) -> None:
-        role, written = names.role(found.name), text[found.start : found.end]
+        role, written = counters.role(found.name), text[found.start : found.end]
         if role != "value" and re.fullmatch(
             r"[\d,' ]+(\.0+)?|\d\.\d+e\+\d+" if role != "epoch" else r"[\d.,e-]+", written
         ):
@@ -89,21 +90,21 @@ def in_text(text: str) -> Fields:
             continue
         gap, whole = plain[position : number.start()], number[0].isdigit()
         outer = inside[1] if (inside := _OBJECT.search(gap[-300:])) else "" if "}" in gap else outer
-        split = names.HELD_OUT.get(found[-1].lower(), "") if (found := _SPLIT.findall(gap)) else split
+        split = roles.HELD_OUT.get(found[-1].lower(), "") if (found := _SPLIT.findall(gap)) else split
         name = listed.get(number.start()) or _name_in(gap, glued=bool(position))
         if not name and not whole:
             name = _name_elsewhere(before, plain[number.end() : number.end() + 20])
         if keyed and name == "value":
-            name = names.normalised(keyed[1])
+            name = roles.normalised(keyed[1])
         if outer and name in _SUMMARY:  # as in "loss": {"mean": 2.3, "std": 0.1}
-            name = names.normalised(outer if _SUMMARY[name] else f"{outer} {name} std")
+            name = roles.normalised(outer if _SUMMARY[name] else f"{outer} {name} std")
         grouped = _GROUPED.match(plain, number.start()) if name and "[" not in gap[-2:] else None
-        if grouped and (names.is_measure(name) or grouped[0].count(",") > 1):
+        if grouped and (roles.is_measure(name) or grouped[0].count(",") > 1):
             number = grouped
         fields.listed |= bool(
             name
             and gap.endswith("[")
-            and names.is_measure(name)
+            and roles.is_measure(name)
             and plain[number.end() :].lstrip(") ")[:1] in (",", *"0123456789-")
         )
         place, position, before = Field(name, *number.span()), number.end(), name
@@ -118,7 +119,7 @@ def in_text(text: str) -> Fields:
             else:
                 unnamed.append(place)
         elif name:
-            qualify = split and names.role(name) == "value" and not names.is_held_out(name) and "train" not in name
+            qualify = split and counters.role(name) == "value" and not roles.is_held_out(name) and "train" not in name
             fields.add(place._replace(name=f"{split}_{name}" if qualify else name), plain)
     if unnamed and not {"step", "total_step"} & fields.counters.keys():
         fields.counters["step"], fields.guessed = unnamed[-1], True
@@ -137,7 +138,7 @@ def _listed_names(text: str) -> dict[int, str]:
     for lists in _LISTS.finditer(text):
         numbers = _STANDING.finditer(text, *lists.span(2))
         for name, number in zip(re.findall("'([^']+)'", lists[1]), numbers, strict=False):
-            found[number.start()] = names.normalised(name)
+            found[number.start()] = roles.normalised(name)
     return found
 
 
@@ -153,7 +154,7 @@ def _name_in(gap: str, glued: bool) -> str:
         del words[0]
     while len(words) > 1 and words[-1].lower() in _FILLER:
         del words[-1]
-    return names.normalised(" ".join(words[-5:]))
+    return roles.normalised(" ".join(words[-5:]))
 
 
 def _name_elsewhere(before: str, after: str) -> str:

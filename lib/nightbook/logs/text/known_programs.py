@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nightbook.logs import names
 from nightbook.logs.text.free_text import NUMBER, Field, Fields
+from nightbook.store import roles
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def fields_in(text: str) -> Fields | None:
     """The values of a line of a known format."""
     for pattern, line in _LINES:
         if found := pattern.search(text):
-            known_as = filter(None, [names.normalised(found["name"]), line.also])
+            known_as = filter(None, [roles.normalised(found["name"]), line.also])
             counters = {"step": Field("step", *found.span("step"))} if "step" in pattern.groupindex else {}
             return Fields([Field(name, *found.span("value")) for name in known_as], counters, kpi=line.kpi)
     return None

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from nightbook.checks.divergence import MIN_POINTS
-from nightbook.logs import names
 from nightbook.logs.series import ORDER, RANK, VALUE, Key, Series
 from nightbook.logs.text.free_text import NUMBER
+from nightbook.store import roles
 
 _WRAPPED = re.compile(r"\b(?:np\.|tf\.)?(?:tensor|array|float\d\d)\(|, ?(?:device|dtype|grad_fn)=[^,)]*|\)")
 _LIST = re.compile(r"""([A-Za-z_][\w /@.-]{0,80}?)["']?\s*[:=]?\s*\[([^\[\]]*)""")
@@ -24,7 +24,7 @@ def lists_in(line: str) -> dict[str, list[float]]:
     found = {}
     for named in _LIST.finditer(_WRAPPED.sub("", line)):
         if len(values := numbers_in(named[2])) >= SHORTEST:
-            found[names.normalised(named[1])] = values
+            found[roles.normalised(named[1])] = values
     return found
 
 
@@ -44,11 +44,11 @@ def with_names(content: bytes, file: str) -> bytes:
     rows = [row for row in numbers if row]
     if 2 * len(rows) < len(lines) or (len(rows) > 1 and max(map(len, rows)) > 1):
         return b""
-    name, named, found = names.normalised(Path(file).name.partition(".")[0]), [], False
+    name, named, found = roles.normalised(Path(file).name.partition(".")[0]), [], False
     for line, row in zip(lines, numbers, strict=True):
-        if (heading := _HEADING.fullmatch(line)) and not row and names.is_measure(names.normalised(heading[1])):
-            name = names.normalised(heading[1])
-        elif row and names.is_measure(name):
+        if (heading := _HEADING.fullmatch(line)) and not row and roles.is_measure(roles.normalised(heading[1])):
+            name = roles.normalised(heading[1])
+        elif row and roles.is_measure(name):
             named += [f"{name}: {value!r}" for value in row]
             found = True
         else:  # which may be a crash, or a spreadsheet's mark for no number

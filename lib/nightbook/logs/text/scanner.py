@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nightbook.errors import UsageError
-from nightbook.logs import names
+from nightbook.logs import counters
 from nightbook.logs.series import EPOCH, ORDER, RANK, STEP, VALUE, Key, Level, Series
 from nightbook.logs.text import crashes, free_text, known_programs, number_lists, tables
 from nightbook.logs.text.crashes import Event, Sign
@@ -25,13 +25,6 @@ _MAX_BLANKS = 5000
 _NEAR = 3  # lines, of which some only wipe the bar
 _MAX_EVENTS = 2000
 _CACHE_BYTES = 2**23
-# A line with none of these has nothing for us, which saves understanding it.
-_TELLING = (
-    "los l1 l2 learn cost ppl perp nll ent mse mae obj acc err top prec rec ap f1 auc bleu iou dice psnr ssim wer cer "
-    "rew ret scor succ bp gen dis avg ep it step batch pass round updat tim dur lat ips wps speed through exce "
-    "trace fail abort kill termin fault dump exit illegal cancel cuda panic alloc what sig watch interr enforce "
-    ".cc: .cpp:"
-)
 
 
 @dataclass
@@ -61,8 +54,9 @@ class Scanner:
         self.counts_episodes = False
         self.first_is_apart = False  # the loss at step 0 is on another scale than the rest
         self._wanted, self._pattern = wanted, _compiled(pattern) if pattern else None
-        words = {*_TELLING.split(), *known_programs.WORDS, *(word for name in wanted for word in name.split("_"))}
-        self._telling = re.compile("|".join(map(re.escape, sorted(words))).encode())
+        words = {*known_programs.WORDS, *(word for name in wanted for word in name.split("_"))}
+        mentions = [roles.MENTION, counters.MENTION, crashes.MENTION, *sorted(words)]
+        self._telling = re.compile("|".join(mentions).encode())  # a line without any is skipped, which saves time
         self._shapes: dict[bytes, _Shape] = {}
         self._headers: list[tables.Header] = []
         self._sorts: defaultdict[object, int] = defaultdict(int)
@@ -146,10 +140,10 @@ class Scanner:
         boxed = text.lstrip().startswith("|")
         shape.redrawn, shape.sign = found.redrawn, shape.sign or ("unread" if found.unread else None)
         for value in found.values:
-            named = value.name in self._wanted or names.loss_rank(value.name) is not None
+            named = value.name in self._wanted or roles.loss_rank(value.name) is not None
             # With no count beside it, a whole number is a setting, and so is all that we have no name for.
-            measured = named or names.is_measure(value.name) or roles.of_curve(value.name) == "gradient"
-            measured |= self.counts_episodes and names.is_score(value.name)
+            measured = named or roles.is_measure(value.name) or roles.of_curve(value.name) == "gradient"
+            measured |= self.counts_episodes and roles.is_score(value.name)
             if (
                 row
                 or found.kpi
@@ -171,7 +165,7 @@ class Scanner:
         order = self._order + int(lines[-1])
         for found, values in number_lists.lists_in(chunk.line(int(lines[-1])).decode("latin-1")).items():
             name = next((name for name, _ in shape.values if found.endswith(name)), found)
-            if names.is_measure(name) and order >= self.lists.get(name, (0,))[0] and len(self.lists) < MAX_SERIES:
+            if roles.is_measure(name) and order >= self.lists.get(name, (0,))[0] and len(self.lists) < MAX_SERIES:
                 self.lists[name] = order, values
 
     def _note_events(self, sign: Sign, chunk: Chunk, lines: Indices) -> None:
@@ -184,8 +178,8 @@ class Scanner:
 
     def _series(self, key: Key) -> Series | None:
         if key not in self.series:
-            rank = 0 if key.name in self._wanted or self._pattern else names.loss_rank(key.name)
-            sort = min(rank, 1) if rank is not None else (key.level == "kpi", bool(names.meaning(key.name)[1]))
+            rank = 0 if key.name in self._wanted or self._pattern else roles.loss_rank(key.name)
+            sort = min(rank, 1) if rank is not None else (key.level == "kpi", bool(roles.meaning(key.name)[1]))
             if self._sorts[sort] >= MAX_SERIES:
                 return None
             self._sorts[sort] += 1
@@ -202,7 +196,7 @@ def _rows(shape: _Shape, chunk: Chunk, lines: Indices) -> list[tuple[Key, Number
     whole = blank[:, STEP] >= chunk.numbers(shape.counters["of"], lines) if "of" in shape.counters else None
     for name, place in shape.values:
         rows = blank.copy()
-        rows[:, VALUE] = chunk.numbers(place, lines, whole=names.loss_rank(name) is None)
+        rows[:, VALUE] = chunk.numbers(place, lines, whole=roles.loss_rank(name) is None)
         if whole is None:
             result.append((Key(name, shape.level), rows))
         else:  # a bar that ends with the epoch's mean
@@ -241,5 +235,5 @@ def _matched(pattern: re.Pattern[bytes], chunk: Chunk) -> list[tuple[Key, Number
             table = np.array(points)
             rows = _blank_rows(np.searchsorted(chunk.ends, table[:, 0]))
             rows[:, [STEP, VALUE]] = table[:, 1:]
-            result.append((Key(names.normalised(name), "step" if step else "none"), rows))
+            result.append((Key(roles.normalised(name), "step" if step else "none"), rows))
     return result

@@ -3,9 +3,10 @@
 import re
 from typing import NamedTuple
 
-from nightbook.logs import names
+from nightbook.logs import counters
 from nightbook.logs.text import known_programs
 from nightbook.logs.text.free_text import NUMBER, Field, Fields
+from nightbook.store import roles
 
 _SEPARATORS = "\t;|,"
 _MAX_COLUMNS = 300
@@ -17,7 +18,7 @@ _PAIR = re.compile(r"""[A-Za-z"'] ?[=:] ?[-\d]""")
 _STAMP = re.compile(r"^\[?[\d/-]++[T ]\d++:[\d:.,]++Z?\]? (?![,;|\t])")
 _COMMENT = re.compile(r"^\s*(?:#+|%|//)\s*(?:(?:columns|fields|format):)?", re.IGNORECASE)
 _TWO_WORDS = re.compile(
-    rf"(?:(?:{'|'.join(names.HELD_OUT)}|train|training|avg|mean|total|learning) )?\S+", re.IGNORECASE
+    rf"(?:(?:{'|'.join(roles.HELD_OUT)}|train|training|avg|mean|total|learning) )?\S+", re.IGNORECASE
 )
 _LONG_NAMES = ("metric", "name", "key", "tag")
 
@@ -46,11 +47,11 @@ def _header(cells: list[str], separator: str) -> Header | None:
         return None
     if separator == " " and any(cell.count(" ") > 2 for cell in cells):  # a sentence
         return None
-    plain = (names.normalised(cell.encode("latin-1").decode(errors="replace")) for cell in cells)
+    plain = (roles.normalised(cell.encode("latin-1").decode(errors="replace")) for cell in cells)
     columns = tuple(
         known_programs.columns(tuple("step" if cell == "#" else name for cell, name in zip(cells, plain, strict=True)))
     )
-    known = sum(names.role(name) != "value" or names.is_measure(name) for name in columns)
+    known = sum(counters.role(name) != "value" or roles.is_measure(name) for name in columns)
     return Header(separator, columns) if known >= (2 if separator == " " and len(cells) > 1 else 1) else None
 
 
@@ -74,15 +75,15 @@ def row_in(text: str, header: Header) -> Fields | None:
         return None
     if len(numbers) == 1 and _PAIR.search(text):  # free text that happens to have as many commas
         return None
-    words = {name: names.normalised(text[start:end]) for name, (start, end) in cells.items() if name not in numbers}
-    split = next((f"{names.HELD_OUT[word]}_" for word in words.values() if word in names.HELD_OUT), "")
-    fields = Fields(redrawn=bool(bar), unread=any(word and names.loss_rank(name) == 0 for name, word in words.items()))
-    fields.blank = tuple(split + name for name, word in words.items() if not word and names.loss_rank(name) == 0)
+    words = {name: roles.normalised(text[start:end]) for name, (start, end) in cells.items() if name not in numbers}
+    split = next((f"{roles.HELD_OUT[word]}_" for word in words.values() if word in roles.HELD_OUT), "")
+    fields = Fields(redrawn=bool(bar), unread=any(word and roles.loss_rank(name) == 0 for name, word in words.items()))
+    fields.blank = tuple(split + name for name, word in words.items() if not word and roles.loss_rank(name) == 0)
     for name, span in numbers.items():
         if name == "value":  # one metric a row
             name = next((words[column] for column in _LONG_NAMES if words.get(column)), name)
         if name:
-            fields.add(Field(split + name if names.role(name) == "value" else name, *span), text)
+            fields.add(Field(split + name if counters.role(name) == "value" else name, *span), text)
     return fields
 
 
