@@ -200,6 +200,43 @@ def test_keras_validation_is_not_its_training(tmp_path):
     assert (log.verdict, log.record.metrics["validation_epoch_loss"].value) == ("healthy", 20)
 
 
+@pytest.mark.parametrize(
+    ("tag", "name"),
+    [
+        ("Loss/train/epoch", "loss_train_epoch"),
+        ("stage 2/loss", "stage_2_loss"),
+        ("ValueError: loss", "valueerror_loss"),
+        ('the "real" loss', "the_real_loss"),
+        ("损失/loss", "损失_loss"),
+        ("x" * 90 + "/loss", "x" * 90 + "_loss"),
+    ],
+)
+def test_a_trackers_tag_is_only_a_name(tmp_path, tag, name):
+    write(tmp_path, range(20), tag)
+    log = read_log(tmp_path)
+    assert (log.verdict, log.series) == ("healthy", {name: 20})
+    assert log.record.curves[name].values == pytest.approx(FALLING)
+
+
+def test_scalars_that_were_given_no_step_are_numbered(tmp_path):
+    with SummaryWriter(str(tmp_path)) as writer:
+        for loss in FALLING:
+            writer.add_scalar("loss", loss)
+    curve = read_log(tmp_path).record.curves["loss"]
+    assert (curve.steps, curve.values) == (list(range(20)), pytest.approx(FALLING))
+
+
+def test_a_trackers_episodes_make_its_score_the_reward(tmp_path):
+    with SummaryWriter(str(tmp_path)) as writer:
+        for step, score in enumerate(NOISE[1]):
+            writer.add_scalar("episode", step, step)
+            writer.add_scalar("score", score, step)
+    log = read_log(tmp_path)
+    assert (log.verdict, log.series) == ("not_learning", {"score": 200})
+    with pytest.raises(NightbookError, match="no text for a pattern"):
+        read_log(tmp_path, pattern=r"loss (\S+)")
+
+
 TRACKED = {
     "mlruns": "import mlflow as t; t.set_tracking_uri('mlruns'); log = t.log_metrics; end = t.end_run",
     "mlflow.db": "import mlflow as t; t.set_tracking_uri('sqlite:///mlflow.db'); log = t.log_metrics; end = t.end_run",

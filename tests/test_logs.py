@@ -13,8 +13,8 @@ from support import NIGHTBOOK
 from tensorboardX import SummaryWriter
 
 from nightbook import NightbookError, read_log
+from nightbook.logs import series
 from nightbook.logs.reading import Reader
-from nightbook.logs.text import scanner
 
 LOSSES = [round(2.5 * 0.8**n + 0.1, 4) for n in range(12)]
 # Each is formatted with the step s, the epoch e, the batch in it b, the loss l, and another number x.
@@ -226,7 +226,7 @@ def test_the_user_names_the_loss_or_gives_a_pattern(read):
 
 
 def test_a_long_log_is_thinned_but_counted(read, monkeypatch):
-    monkeypatch.setattr(scanner, "MAX_POINTS", 100)
+    monkeypatch.setattr(series, "MAX_POINTS", 100)
     log = read("".join(f"step {n} loss {'nan' if n == 7777 else 1 / (n + 1)}\n" for n in range(10_000)))
     assert (log.loss.points, log.first_bad_step, log.loss.last_finite) == (10_000, 7777, 1e-4)
     assert len(losses_of(log)) < 120
@@ -292,7 +292,7 @@ def test_the_labelled_logs(real_data):
     labels = json.loads((real_data / "logs" / "labels.json").read_text())
     agreed = [labelled_logs.agreement(read_log(real_data / "logs" / label["file"]), label) for label in labels]
     assert all(verdict for verdict, _ in agreed)
-    assert sum(series for _, series in agreed) >= 39
+    assert sum(loss for _, loss in agreed) >= 39
 
 
 @pytest.mark.parametrize(

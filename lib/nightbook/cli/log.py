@@ -65,9 +65,12 @@ def _logs_in(path: str, loss: str | None, pattern: str | None) -> list[tuple[str
     from nightbook.logs import reading
     from nightbook.logs.structured import trackers
 
-    runs = trackers.runs_in(Path(path))
-    found = [(run.name, partial(reading.read_tracked, run, reading.Reader(loss, pattern))) for run in runs]
-    return [*found] or [(path, partial(reading.read_log, path, loss=loss, pattern=pattern))]
+    def read(run: trackers.Tracked) -> "Log":
+        return reading.Reader(loss, pattern).read(run.name, [run.scalars()])
+
+    if runs := trackers.runs_in(Path(path)):
+        return [(run.name, partial(read, run)) for run in runs]
+    return [(path, partial(reading.read_log, path, loss=loss, pattern=pattern))]
 
 
 def _facts(found: "Log") -> dict[str, Any]:

@@ -1,17 +1,18 @@
-"""A log's lines, whatever holds them: text, gzip, one JSON document, or TensorBoard's events."""
+"""What a log's file holds, told by its first bytes: text, gzip, one JSON document, or TensorBoard's events."""
 
 import gzip
-import json
 import re
+import sys
 import zlib
-from collections.abc import Iterable, Iterator
-from functools import partial
-from io import BufferedReader
-from itertools import chain, islice
+from collections.abc import Iterator
+from contextlib import nullcontext
+from io import BytesIO
+from pathlib import Path
 from typing import Any
 
-from nightbook.errors import NightbookError
-from nightbook.logs.structured import tensorboard
+from nightbook.errors import NightbookError, UsageError
+from nightbook.logs.structured import json_documents, tensorboard
+from nightbook.logs.structured.scalars import Scalar
 from nightbook.logs.text import number_lists
 
 PIECE = 2**21
@@ -20,63 +21,33 @@ _UTF16 = re.compile(rb"(?:[ -~]\0){12}")
 _GZIP = b"\x1f\x8b"
 
 
-def pieces(file: BufferedReader, name: str) -> Iterator[bytes]:
+def of(path: str | Path, name: str) -> Iterator[bytes | list[Scalar]]:
+    """Pieces of text, or scalars. The path `-` is standard input."""
+    file: Any
     try:
-        stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-        if b"brain.Event:" in stream.peek(64)[:64]:
-            yield from of_scalars(tensorboard.scalars_in(tensorboard.events_in(stream, name)))
-            return
-        head = stream.read(PIECE)
-        if len(head) < PIECE and (named := number_lists.with_names(head, name)):
-            yield named
-            return
-        if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
-            head += stream.read(MAX_JSON - PIECE)
-            if rows := _json_rows(head):
-                yield from _lines(rows)
-                return
-        first = (head[start : start + PIECE] for start in range(0, len(head), PIECE))
-        yield from (_refuse_utf16(piece, name) for piece in chain(first, iter(partial(stream.read, PIECE), b"")))
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else open(path, "rb") as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+            if b"brain.Event:" in stream.peek(64)[:64]:
+                yield tensorboard.scalars_in(tensorboard.events_in(stream, name))
+            else:
+                yield from _text(stream, name)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise NightbookError(
             f"{name} is a damaged gzip file: {error}. Copy it again, or pipe in zcat's output."
         ) from error
+    except OSError as error:
+        raise UsageError(f"{name} cannot be read: {error.strerror}. Give a log file.") from error
 
 
-def _lines(rows: Iterable[dict[str, Any]]) -> Iterator[bytes]:
-    lines = (json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n" for row in rows)
-    return iter(lambda: b"".join(islice(lines, 10_000)), b"")
-
-
-def _json_rows(content: bytes) -> list[dict[str, Any]]:
-    try:
-        return list(_rows_in(json.loads(content), ""))
-    except (ValueError, RecursionError):
-        return []
-
-
-def _rows_in(node: Any, name: str) -> Iterator[dict[str, Any]]:
-    """Records from a list of objects, or from an object of equally long lists, at any depth."""
-    if isinstance(node, list):
-        yield from (item for item in node if isinstance(item, dict))
-    elif isinstance(node, dict):
-        columns = {
-            f"{name}{key}": items
-            for key, items in node.items()
-            if isinstance(items, list) and all(isinstance(item, int | float | None) for item in items)
-        }
-        for length in dict.fromkeys(map(len, columns.values())):
-            alike = {key: items for key, items in columns.items() if len(items) == length}
-            yield from (dict(zip(alike, row, strict=True)) for row in zip(*alike.values(), strict=True))
-        yield from chain.from_iterable(_rows_in(child, f"{key}/") for key, child in node.items())
-
-
-def of_scalars(scalars: Iterable[tensorboard.Scalar]) -> Iterator[bytes]:
-    return _lines({"global_step": one.step, "tag": one.name, "value": one.value} for one in scalars)
-
-
-def _refuse_utf16(piece: bytes, name: str) -> bytes:
-    """PowerShell 5 writes it, also onto the end of a file that was UTF-8."""
-    if b"\0" in piece and _UTF16.search(piece):
-        raise NightbookError(f"{name} is UTF-16, at least in part. Save all of it as UTF-8.")
-    return piece
+def _text(stream: Any, name: str) -> Iterator[bytes]:
+    head = stream.read(PIECE)
+    if len(head) < PIECE and (named := number_lists.with_names(head, name)):
+        head = named
+    elif head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
+        head += stream.read(MAX_JSON - PIECE)
+        head = json_documents.as_json_lines(head) or head
+    start = BytesIO(head)
+    while piece := start.read(PIECE) or stream.read(PIECE):
+        if b"\0" in piece and _UTF16.search(piece):  # PowerShell 5 writes it, also onto the end of a UTF-8 file
+            raise NightbookError(f"{name} is UTF-16, at least in part. Save all of it as UTF-8.")
+        yield piece

@@ -1,28 +1,23 @@
 """A log as a run record, judged by the same `health` code as a notebook."""
 
 import math
-import sys
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
-
-import numpy as np
+from typing import Literal
 
 from nightbook.checks import health
 from nightbook.checks.wording import number
 from nightbook.errors import NightbookError, UsageError, unknown
-from nightbook.logs import file_contents, final_metrics
-from nightbook.logs.series import ORDER, Key, Series
-from nightbook.logs.structured import trackers
+from nightbook.logs import file_contents, final_metrics, other_curves
+from nightbook.logs.series import ORDER, AllSeries, Key
+from nightbook.logs.structured import scalars, trackers
 from nightbook.logs.text import crashes, empty_cells, number_lists
-from nightbook.logs.text.scanner import MAX_POINTS, Scanner
+from nightbook.logs.text.scanner import Scanner
 from nightbook.store import roles
 from nightbook.store.record import Better, Curve, Expectation, RunRecord, Step, new_id
 
-MAX_CURVES = 8
 RECOVERY = 3  # points of the loss after an error, which show that the run went on
 _AMBIGUOUS = "A loss such as 1,234 is read as over a thousand. If that comma is a decimal mark, it is 1,000 times less."
 LogVerdict = Literal["crashed", "nonfinite", "diverged", "not_learning", "healthy"]
@@ -60,21 +55,35 @@ class Reader:
     ) -> None:
         self._loss = roles.normalised(loss) if loss else None
         self._better = {roles.normalised(name): way for name, way in (better or {}).items()}
-        self.scanner = Scanner(frozenset([*self._better, *filter(None, [self._loss])]), pattern)
+        self._series = AllSeries({*self._better, *filter(None, [self._loss])})
+        self.scanner = Scanner(self._series, pattern)
+
+    def read(self, source: str, contents: Iterable[bytes | list[scalars.Scalar]]) -> Log:
+        """A whole log at once: its pieces of text, or a tracker's scalars."""
+        for part in contents:
+            if isinstance(part, bytes):
+                self.scanner.feed(part)
+            elif self.scanner.pattern:
+                raise UsageError(f"{source} holds no text for a pattern to match. Name its loss with --loss NAME.")
+            else:
+                scalars.add_to(self._series, part)
+        return self.result(source)
 
     def loss_so_far(self) -> tuple[str, Curve] | None:
-        key = final_metrics.loss_key(self.scanner.series, self._loss)
-        return (key.name, self.scanner.series[key].curve()[0]) if key else None
+        key = final_metrics.loss_key(self._series, self._loss)
+        return (key.name, self._series[key].curve()[0]) if key else None
 
     def result(self, source: str) -> Log:
         self.scanner.close()
-        found, partly = self.scanner.series, number_lists.unfold(self.scanner.series, self.scanner.lists, MAX_POINTS)
+        found, partly = self._series, number_lists.unfold(self._series, self.scanner.lists)
         key = final_metrics.loss_key(found, self._loss)
         record, notes = self._record(source, key)
         if key:
-            notes += [f"{key.name} is a list on each line. Its first value was taken."] * (key.name in partly)
+            if key.name in partly:
+                notes.append(f"{key.name} is a list on each line. Its first value was taken.")
             notes += empty_cells.account_for(self.scanner.blanks.get(key.name, []), found[key], record.curves[key.name])
-        notes += [_AMBIGUOUS] * self.scanner.ambiguous
+        if self.scanner.ambiguous:
+            notes.append(_AMBIGUOUS)
         progress = found[key] if key else max(found.values(), key=lambda series: series.count, default=None)
         since = progress.rows[-RECOVERY, ORDER] if progress and len(progress.rows) >= RECOVERY else -1
         late = sorted(event for event in self.scanner.events if event.order > since)
@@ -94,7 +103,7 @@ class Reader:
         return Log(source, *_verdict(record), loss, counts, notes, record)
 
     def _record(self, source: str, key: Key | None) -> tuple[RunRecord, list[str]]:
-        found, now = self.scanner.series, datetime.now(UTC)
+        found, now = self._series, datetime.now(UTC)
         record = RunRecord(
             id=new_id(now),
             recipe=Path(source).name,
@@ -107,44 +116,31 @@ class Reader:
         record.metrics = final_metrics.final_metrics(found, key, self._better)
         notes = ["No series was taken for the loss. To name one: --loss NAME"]
         if key:
-            record.loss, (record.curves[key.name], restarts) = key.name, found[key].curve()
-            notes = [f"Took {key.name} for the loss ({found[key].count:,} points). For another: --loss NAME"]
-            notes += [f"Its steps go back {restarts} times; what came last is judged."] if restarts else []
-            if self.scanner.first_is_apart and (curve := record.curves[key.name]).steps[0] == 0 < curve.steps[-1]:
-                del curve.steps[0], curve.values[0]
-            counted = record.curves[key.name].unit
-            notes += [f"Its lines name no step, so a step here is one {counted}."] * (counted != "step")
-            _add_unfinished_epoch(record.curves[key.name], found[key], found.get(Key(key.name, "partial")))
+            record.loss = key.name
+            record.curves[key.name], notes = self._loss_curve(key)
             earlier = [k for k, series in found.items() if series.rows[-1, ORDER] < found[key].rows[0, ORDER]]
             tested = [k.name for k in earlier if roles.is_held_out(k.name) and k.name in record.metrics]
-            started = [f"{name} {number(record.metrics[name].value)}" for name in dict.fromkeys(tested)]
-            notes += [f"It started from {', '.join(started)}."] if started else []
-        if self.scanner.counts_episodes and not any(roles.player_of(other.name) == "reward" for other in found):
-            scores = [k for k in found if roles.is_score(k.name) and found[k].count > 1]
-            for score in sorted(scores, key=lambda k: (-found[k].count, not roles.is_held_out(k.name)))[:1]:
-                record.curves[score.name] = _finite_part(found[score].curve()[0]).model_copy(update={"role": "reward"})
-        broken = [other for other in found if other != key and _stays_broken(other, found[other], key)]
-        sound = [other for other in found if _is_curve(other, found[other])]
-        counted_by = ("step", "guessed")
-        sound = [
-            k
-            for k in sound
-            if not key or roles.player_of(k.name) or k.level not in counted_by or found[k].runs_beside(found[key])
-        ]
-        sound.sort(
-            key=lambda k: (
-                not k.is_gradient,
-                not roles.player_of(k.name),
-                not roles.is_held_out(k.name),
-                -found[k].count,
-            )
-        )
-        for other in [*broken[:2], *sound]:
-            if other.name not in record.curves and len(record.curves) < MAX_CURVES:
-                curve = found[other].curve()[0]
-                record.curves[other.name] = curve if other in broken or other.is_gradient else _finite_part(curve)
+            if started := [f"{name} {number(record.metrics[name].value)}" for name in dict.fromkeys(tested)]:
+                notes.append(f"It started from {', '.join(started)}.")
+        other_curves.add_to(record.curves, found, key)
         record.curves = {name: curve for name, curve in record.curves.items() if curve.steps}
         return record, notes
+
+    def _loss_curve(self, key: Key) -> tuple[Curve, list[str]]:
+        loss, bar = self._series[key], self._series.get(Key(key.name, "partial"))
+        curve, restarts = loss.curve()
+        notes = [f"Took {key.name} for the loss ({loss.count:,} points). For another: --loss NAME"]
+        if restarts:
+            notes.append(f"Its steps go back {restarts} times; what came last is judged.")
+        if curve.unit != "step":
+            notes.append(f"Its lines name no step, so a step here is one {curve.unit}.")
+        if self.scanner.first_is_apart and curve.steps[0] == 0 < curve.steps[-1]:
+            del curve.steps[0], curve.values[0]
+        # An unfinished progress bar does not count, unless the log ends on one that is not finite.
+        if bar and bar.rows[-1, ORDER] > loss.rows[-1, ORDER] and not math.isfinite(bar.values[-1]):
+            curve.steps.append(curve.steps[-1] + 1)
+            curve.values.append(float(bar.values[-1]))
+        return curve, notes
 
     def _require_content(self, source: str, record: RunRecord, key: Key | None, counts: Mapping[str, int]) -> None:
         if self._loss and not key:
@@ -153,13 +149,8 @@ class Reader:
             if name not in counts:
                 raise unknown(f"metric of {source}", name, counts)
         scores = any(metric.kind == "quality" for metric in record.metrics.values())
-        if not (
-            key
-            or scores
-            or any(health.diagnoses(record))
-            or record.expectations
-            or any(k.level == "kpi" for k in self.scanner.series)
-        ):
+        has_kpis = any(other.level == "kpi" for other in self._series)
+        if not (key or scores or has_kpis or record.expectations or any(health.diagnoses(record))):
             seen = f" It has the series {', '.join(list(counts)[-10:])}." if counts else ""
             raise NightbookError(
                 f"{source} has no loss, no score and no crash, so there is nothing to judge.{seen} "
@@ -179,24 +170,11 @@ def read_log(
     """
     if len(tracked := trackers.runs_in(Path(path))) > 1:
         raise UsageError(f"{path} holds {len(tracked)} runs, such as {tracked[0].name}. Give one of them.")
+    reader = Reader(loss, pattern, better)
     if tracked:
-        return read_tracked(tracked[0], Reader(loss, pattern, better))
-    reader, piped = Reader(loss, pattern, better), str(path) == "-"
-    source = "stdin" if piped else str(path).encode(errors="replace").decode()
-    file: Any
-    try:
-        with nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as file:
-            for piece in file_contents.pieces(file, source):
-                reader.scanner.feed(piece)
-    except OSError as error:
-        raise UsageError(f"{source} cannot be read: {error.strerror}. Give a log file.") from error
-    return reader.result(source)
-
-
-def read_tracked(run: trackers.Tracked, reader: Reader) -> Log:
-    for piece in file_contents.of_scalars(run.scalars()):
-        reader.scanner.feed(piece)
-    return reader.result(run.name)
+        return reader.read(tracked[0].name, [tracked[0].scalars()])
+    source = "stdin" if str(path) == "-" else str(path).encode(errors="replace").decode()
+    return reader.read(source, file_contents.of(path, source))
 
 
 def _verdict(record: RunRecord) -> tuple[LogVerdict, str, Step | None]:
@@ -209,30 +187,3 @@ def _verdict(record: RunRecord) -> tuple[LogVerdict, str, Step | None]:
         return "nonfinite", record.expectations["finite"].message, None
     first = broken or next(iter(found), None)
     return (first.verdict, first.message, first.first_bad_step) if first else ("healthy", "It did not crash.", None)
-
-
-def _add_unfinished_epoch(curve: Curve, loss: Series, bar: Series | None) -> None:
-    """A progress bar's drawings do not count, unless the log ends on one that is not finite."""
-    if bar and bar.rows[-1, ORDER] > loss.rows[-1, ORDER] and not math.isfinite(bar.values[-1]):
-        curve.steps.append(curve.steps[-1] + 1)
-        curve.values.append(float(bar.values[-1]))
-
-
-def _is_curve(key: Key, series: Series) -> bool:
-    kind, better = roles.meaning(key.name)
-    telling = (kind == "quality" and better) or key.name in ("lr", "learning_rate") or "grad_norm" in key.name
-    return bool(telling or roles.player_of(key.name)) and series.count > 1 and key.level not in ("kpi", "partial")
-
-
-def _stays_broken(key: Key, series: Series, loss: Key | None) -> bool:
-    """Scores of no cases, and unused parts of a total loss, are NaN in healthy runs. These are not."""
-    if np.isfinite(series.values[-2:]).any() or key.is_gradient or key.level == "partial":
-        return False
-    if roles.loss_rank(key.name) is None:  # with no loss to go by, any series that may be one
-        return loss is None and key.level != "none" and roles.meaning(key.name) == ("quality", None)
-    return roles.is_held_out(key.name) or loss is None or roles.loss_rank(loss.name) != 0
-
-
-def _finite_part(curve: Curve) -> Curve:
-    points = [(step, value) for step, value in zip(curve.steps, curve.values, strict=True) if math.isfinite(value)]
-    return Curve(steps=[step for step, _ in points], values=[value for _, value in points], unit=curve.unit)

@@ -1,19 +1,24 @@
-"""The points of one name in a log, in bounded memory, and their curve."""
+"""The points of each name in a log, in bounded memory, and their curves."""
 
 import math
 import statistics
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nightbook.logs.text.line_shapes import Indices, Numbers
 from nightbook.store import roles
 from nightbook.store.record import Curve
 
+Numbers = NDArray[np.float64]
+Indices = NDArray[np.intp]
 # What counts the series' lines. `partial` is a progress bar that later lines complete.
 Level = Literal["step", "guessed", "epoch", "none", "kpi", "partial"]
-ORDER, EPOCH, STEP, VALUE, RANK, ORDINAL = range(6)
+ORDER, EPOCH, STEP, VALUE, RANK, ORDINAL = range(6)  # the columns of a series' rows; ORDER is the place in the log
+MAX_POINTS = 50_000  # that are kept of a loss; a tenth of that of other series
+MAX_SERIES = 60  # losses, and as many of each other sort
 POINT = "logged value"  # the unit of a series that nothing counts
 _BUCKET = 200  # kept points, beside which a lowest and a highest are kept: too few to change the curve's statistics
 
@@ -26,16 +31,28 @@ class Key(NamedTuple):
     def is_gradient(self) -> bool:
         return roles.of_curve(self.name) == "gradient"
 
+    @property
+    def by_bar(self) -> bool:
+        """Its lines name no step, so that of a progress bar just before them stands in."""
+        return self.level in ("epoch", "none")
+
+
+def new_rows(count: int) -> Numbers:
+    """Points of rank 0, of which nothing else is known yet."""
+    rows = np.full((count, 6), math.nan)
+    rows[:, RANK] = 0
+    return rows
+
 
 @dataclass
 class Series:
     """Past `limit` points it keeps every second one; and always the last, the extremes, and the first NaNs."""
 
     limit: int
-    by_bar: bool = False  # its lines name no step, so that of a progress bar just before them stands in
+    by_bar: bool = False
     count: int = 0
     last_finite: float | None = None
-    rows: Numbers = field(default_factory=lambda: np.empty((0, 6)))
+    rows: Numbers = field(default_factory=lambda: new_rows(0))
     _stride: int = 1
 
     @property
@@ -104,6 +121,25 @@ class Series:
             if usable and (np.diff(counts) > 0).sum() >= needed * (len(counts) - 1):
                 return counts.astype(int).tolist(), outer, unit
         return self.rows[:, ORDINAL].astype(int).tolist(), plain, POINT
+
+
+class AllSeries(dict[Key, Series]):
+    """The series of one log. `wanted` are the names that the user asked for, which are kept as a loss is."""
+
+    def __init__(self, wanted: set[str]) -> None:
+        self.wanted = wanted
+        self.counts_episodes = False
+        self._sorts: Counter[object] = Counter()
+
+    def add(self, key: Key, rows: Numbers, *, redrawn: bool = False) -> None:
+        if key not in self:
+            rank = 0 if key.name in self.wanted else roles.loss_rank(key.name)
+            sort = min(rank, 1) if rank is not None else (key.level == "kpi", bool(roles.meaning(key.name)[1]))
+            if self._sorts[sort] >= MAX_SERIES:
+                return
+            self._sorts[sort] += 1
+            self[key] = Series(MAX_POINTS if rank == 0 else MAX_POINTS // 10, key.by_bar)
+        self[key].add(rows, distinct_steps=key.level == "step", redrawn=redrawn)
 
 
 def _extremes(values: Numbers, buckets: Indices) -> Indices:

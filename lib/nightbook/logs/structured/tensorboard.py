@@ -4,20 +4,14 @@ import struct
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from nightbook.errors import NightbookError
+from nightbook.logs.structured.scalars import Scalar
 from nightbook.store import roles
 
 _MAX_EVENT = 2**28
 _FILES = "*tfevents*"
-
-
-class Scalar(NamedTuple):
-    time: float
-    step: int
-    name: str
-    value: float
 
 
 def runs_in(root: Path) -> dict[Path, dict[Path, str]]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from nightbook.errors import NightbookError, UsageError
 from nightbook.logs.structured import tensorboard
-from nightbook.logs.structured.tensorboard import Scalar
+from nightbook.logs.structured.scalars import Scalar
 
 _MLFLOW_SETTINGS = {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
 _BLOCK, _HEAD = 32768, 7  # of a .wandb file, which is a LevelDB log behind a header of its own
@@ -42,21 +42,19 @@ def runs_in(path: Path) -> list[Tracked]:
 
 @contextmanager
 def _mlflow(address: str, place: Path) -> Iterator[Any]:
-    before = {name: os.environ.get(name) for name in _MLFLOW_SETTINGS}
-    os.environ.update(_MLFLOW_SETTINGS)
-    try:
-        from mlflow import MlflowClient
+    from unittest.mock import patch
 
-        yield MlflowClient(address)
+    try:
+        with patch.dict(os.environ, _MLFLOW_SETTINGS):
+            from mlflow import MlflowClient
+
+            yield MlflowClient(address)
     except ImportError as error:
         raise UsageError(
             f"{place} is MLflow's, which needs {error.name}. Install Nightbook's 'mlflow' extra."
         ) from error
     except Exception as error:  # its stores raise errors of many libraries
         raise NightbookError(f"MLflow cannot read {place}: {error}. Give a run where MLflow has put it.") from error
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
 def _in_database(path: Path) -> list[Tracked]:

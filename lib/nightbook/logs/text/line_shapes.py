@@ -5,12 +5,10 @@ import re
 from contextlib import suppress
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nightbook.logs.series import Indices, Numbers
 from nightbook.logs.text.free_text import Field
 
-Numbers = NDArray[np.float64]
-Indices = NDArray[np.intp]
 # A number's first and last run of digits in its line, and how many bytes lie before and after; or its fixed value.
 Place = tuple[int, int, int, int] | float
 

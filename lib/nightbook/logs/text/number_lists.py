@@ -5,10 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 from nightbook.checks.divergence import MIN_POINTS
-from nightbook.logs.series import ORDER, RANK, VALUE, Key, Series
+from nightbook.logs.series import MAX_POINTS, ORDER, VALUE, Key, Series, new_rows
 from nightbook.logs.text.free_text import NUMBER
 from nightbook.store import roles
 
@@ -56,7 +54,7 @@ def with_names(content: bytes, file: str) -> bytes:
     return "\n".join([*named, ""]).encode() if found else b""
 
 
-def unfold(found: dict[Key, Series], lists: Mapping[str, tuple[int, list[float]]], limit: int) -> list[str]:
+def unfold(found: dict[Key, Series], lists: Mapping[str, tuple[int, list[float]]]) -> list[str]:
     """A list that is printed once, or again as it grows, becomes a whole series. It gives the names of the others."""
     partly = []
     for name, (order, values) in lists.items():
@@ -65,15 +63,10 @@ def unfold(found: dict[Key, Series], lists: Mapping[str, tuple[int, list[float]]
         if same_start and (len(values) >= MIN_POINTS or not any(key.level in ("step", "guessed") for key in keys)):
             for key in keys:
                 del found[key]
-            found[Key(name, "none")] = _series_of(values, order, limit)
+            rows = new_rows(len(values))
+            rows[:, ORDER], rows[:, VALUE] = order, values
+            series = found[Key(name, "none")] = Series(MAX_POINTS)
+            series.add(rows, distinct_steps=False, redrawn=False)
         else:
             partly.append(name)
     return partly
-
-
-def _series_of(values: list[float], order: float, limit: int) -> Series:
-    rows = np.full((len(values), 6), math.nan)
-    rows[:, ORDER], rows[:, RANK], rows[:, VALUE] = order, 0, values
-    series = Series(limit)
-    series.add(rows, distinct_steps=False, redrawn=False)
-    return series

@@ -3,23 +3,32 @@
 import math
 import re
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from nightbook.errors import UsageError
 from nightbook.logs import counters
-from nightbook.logs.series import EPOCH, ORDER, RANK, STEP, VALUE, Key, Level, Series
-from nightbook.logs.text import crashes, free_text, known_programs, number_lists, tables
+from nightbook.logs.series import (
+    EPOCH,
+    MAX_SERIES,
+    ORDER,
+    RANK,
+    STEP,
+    VALUE,
+    AllSeries,
+    Indices,
+    Key,
+    Level,
+    Numbers,
+    new_rows,
+)
+from nightbook.logs.text import crashes, free_text, known_programs, number_lists, tables, user_pattern
 from nightbook.logs.text.crashes import Event, Sign
-from nightbook.logs.text.line_shapes import Chunk, Indices, Numbers, Place
+from nightbook.logs.text.line_shapes import Chunk, Place
 from nightbook.store import roles
 
 MAX_LINE = 16_384  # bytes of a line that are read
 MAX_LIST = 2**21  # and of one that is a list of values
-MAX_POINTS = 50_000  # that are kept of a loss; a tenth of that of other series
-MAX_SERIES = 60  # losses, and as many of each other sort
 _MAX_HEADERS = 32
 _MAX_BLANKS = 5000
 _NEAR = 3  # lines, of which some only wipe the bar
@@ -43,23 +52,21 @@ _NOTHING = _Shape()
 
 
 class Scanner:
-    """`wanted` are names to keep whatever they look like. `pattern` replaces the search for names and numbers."""
+    """It adds what it finds to `series`. `pattern` replaces the search for names and numbers."""
 
-    def __init__(self, wanted: frozenset[str] = frozenset(), pattern: str | None = None) -> None:
-        self.series: dict[Key, Series] = {}
+    def __init__(self, series: AllSeries, pattern: str | None = None) -> None:
+        self.series = series
         self.events: list[Event] = []
         self.blanks: dict[str, list[int]] = {}  # the rows of a table in which a loss has an empty cell
         self.lists: dict[str, tuple[int, list[float]]] = {}  # of each name, its last list and that one's line
         self.ambiguous = False
-        self.counts_episodes = False
         self.first_is_apart = False  # the loss at step 0 is on another scale than the rest
-        self._wanted, self._pattern = wanted, _compiled(pattern) if pattern else None
-        words = {*known_programs.WORDS, *(word for name in wanted for word in name.split("_"))}
+        self.pattern = user_pattern.compiled(pattern) if pattern else None
+        words = {*known_programs.WORDS, *(word for name in series.wanted for word in name.split("_"))}
         mentions = [roles.MENTION, counters.MENTION, crashes.MENTION, *sorted(words)]
         self._telling = re.compile("|".join(mentions).encode())  # a line without any is skipped, which saves time
         self._shapes: dict[bytes, _Shape] = {}
         self._headers: list[tables.Header] = []
-        self._sorts: defaultdict[object, int] = defaultdict(int)
         self._bars = np.full(_NEAR, math.nan)
         self._rest, self._cached, self._order, self._lines, self._epoch = b"", 0, 0, 0, math.nan
 
@@ -96,22 +103,22 @@ class Scanner:
             if shape.values:
                 for key, rows in _rows(shape, chunk, lines):
                     found[key].append(rows)
-                    redrawn.update([key] if shape.redrawn else [])
-        for key, rows in _matched(self._pattern, chunk) if self._pattern else ():
+                    if shape.redrawn:
+                        redrawn.add(key)
+        for key, rows in user_pattern.matches(self.pattern, chunk) if self.pattern else ():
+            self.series.wanted.add(key.name)
             found[key].append(rows)
         # A line that names no epoch is in that of the last line that did.
         epochs = epochs[np.maximum.accumulate(np.where(np.isnan(epochs), 0, np.arange(len(epochs))))]
         for key, parts in found.items():
-            if series := self._series(key):
-                rows = np.concatenate(parts)
-                rows = rows[rows[:, ORDER].argsort(kind="stable")] if len(parts) > 1 else rows
-                rows[:, EPOCH] = epochs[rows[:, ORDER].astype(int) + 1]
-                for back in range(_NEAR) if series.by_bar else ():
-                    rows[:, STEP] = np.where(
-                        np.isnan(near := bars[rows[:, ORDER].astype(int) + back]), rows[:, STEP], near
-                    )
-                rows[:, ORDER] += self._order
-                series.add(rows, distinct_steps=key.level == "step", redrawn=key in redrawn)
+            rows = np.concatenate(parts)
+            rows = rows[rows[:, ORDER].argsort(kind="stable")] if len(parts) > 1 else rows
+            lines = rows[:, ORDER].astype(int)
+            rows[:, EPOCH] = epochs[lines + 1]
+            for back in range(_NEAR) if key.by_bar else ():
+                rows[:, STEP] = np.where(np.isnan(bars[lines + back]), rows[:, STEP], bars[lines + back])
+            rows[:, ORDER] += self._order
+            self.series.add(key, rows, redrawn=key in redrawn)
         self._epoch, self._order = epochs[-1], self._order + len(chunk.ends)
         self.ambiguous |= chunk.ambiguous
         self._bars = bars[-_NEAR:]
@@ -125,25 +132,25 @@ class Scanner:
         self._cached += len(outline) + 300
         text = chunk.line(index)[:MAX_LINE].decode("latin-1")
         shape = self._shapes[outline] = _Shape(sign=crashes.sign_in(text[:2000]))
-        if self._pattern:
+        if self.pattern:
             return shape
         rows = (tables.row_in(text, head) for head in reversed(self._headers) if tables.may_be_row(outline, head))
         row = next(filter(None, rows), None)
         shape.headers = [] if row else tables.headers_in(text)
         found = row or known_programs.fields_in(text) or free_text.in_text(text)
-        counters = found.counters | ({"step": found.counters["total_step"]} if "total_step" in found.counters else {})
-        counted: Level = "guessed" if found.guessed else "step" if "step" in counters else "epoch"
-        shape.level = "kpi" if found.kpi else counted if {"step", "epoch"} & counters.keys() else "none"
-        shape.counters = {role: chunk.place_of(counter, index) for role, counter in counters.items()}
-        self.counts_episodes |= "epoch" in counters and "episode" in counters["epoch"].name
+        counts = found.counters | ({"step": found.counters["total_step"]} if "total_step" in found.counters else {})
+        counted: Level = "guessed" if found.guessed else "step" if "step" in counts else "epoch"
+        shape.level = "kpi" if found.kpi else counted if {"step", "epoch"} & counts.keys() else "none"
+        shape.counters = {role: chunk.place_of(counter, index) for role, counter in counts.items()}
+        self.series.counts_episodes |= "epoch" in counts and "episode" in counts["epoch"].name
         shape.listed, shape.blank = found.listed, found.blank
         boxed = text.lstrip().startswith("|")
         shape.redrawn, shape.sign = found.redrawn, shape.sign or ("unread" if found.unread else None)
         for value in found.values:
-            named = value.name in self._wanted or roles.loss_rank(value.name) is not None
+            named = value.name in self.series.wanted or roles.loss_rank(value.name) is not None
             # With no count beside it, a whole number is a setting, and so is all that we have no name for.
             measured = named or roles.is_measure(value.name) or roles.of_curve(value.name) == "gradient"
-            measured |= self.counts_episodes and roles.is_score(value.name)
+            measured |= self.series.counts_episodes and roles.is_score(value.name)
             if (
                 row
                 or found.kpi
@@ -176,19 +183,10 @@ class Scanner:
             self.events.sort()
             del self.events[_MAX_EVENTS // 2 : -_MAX_EVENTS // 2]
 
-    def _series(self, key: Key) -> Series | None:
-        if key not in self.series:
-            rank = 0 if key.name in self._wanted or self._pattern else roles.loss_rank(key.name)
-            sort = min(rank, 1) if rank is not None else (key.level == "kpi", bool(roles.meaning(key.name)[1]))
-            if self._sorts[sort] >= MAX_SERIES:
-                return None
-            self._sorts[sort] += 1
-            self.series[key] = Series(MAX_POINTS if rank == 0 else MAX_POINTS // 10, key.level in ("epoch", "none"))
-        return self.series[key]
-
 
 def _rows(shape: _Shape, chunk: Chunk, lines: Indices) -> list[tuple[Key, Numbers]]:
-    blank = _blank_rows(lines)
+    blank = new_rows(len(lines))
+    blank[:, ORDER] = lines
     for role, column in (("step", STEP), ("rank", RANK)):
         if role in shape.counters:
             blank[:, column] = chunk.numbers(shape.counters[role], lines)
@@ -203,37 +201,3 @@ def _rows(shape: _Shape, chunk: Chunk, lines: Indices) -> list[tuple[Key, Number
             rows[whole, STEP] = math.nan
             result += [(Key(name, "epoch"), rows[whole]), (Key(name, "partial"), rows[~whole])]
     return [(key, rows) for key, rows in result if len(rows)]
-
-
-def _blank_rows(lines: Indices) -> Numbers:
-    rows = np.full((len(lines), 6), math.nan)
-    rows[:, ORDER], rows[:, RANK] = lines, 0
-    return rows
-
-
-def _compiled(pattern: str) -> re.Pattern[bytes]:
-    try:
-        compiled = re.compile(pattern.encode(), re.MULTILINE)
-    except re.error as error:
-        raise UsageError(f"The pattern is no regular expression: {error}. Correct it.") from error
-    if compiled.groups <= ("step" in compiled.groupindex):
-        raise UsageError(r"The pattern captures no value. Put it in a group, as in: step (?P<step>\d+) L=(\S+)")
-    return compiled
-
-
-def _matched(pattern: re.Pattern[bytes], chunk: Chunk) -> list[tuple[Key, Numbers]]:
-    """Each named group is a series, and the first unnamed one is the loss."""
-    groups = dict(pattern.groupindex)
-    groups.setdefault("loss", next((n for n in range(1, pattern.groups + 1) if n not in groups.values()), 0))
-    step, matches, result = groups.pop("step", 0), list(pattern.finditer(chunk.data)), []
-    for name, group in groups.items():
-        points = []
-        for match in matches if group else ():
-            with suppress(TypeError, ValueError):  # the group did not take part, or is no number
-                points.append((match.start(group), float(match[step]) if step else math.nan, float(match[group])))
-        if points:
-            table = np.array(points)
-            rows = _blank_rows(np.searchsorted(chunk.ends, table[:, 0]))
-            rows[:, [STEP, VALUE]] = table[:, 1:]
-            result.append((Key(roles.normalised(name), "step" if step else "none"), rows))
-    return result

@@ -1,0 +1,53 @@
+"""Choosing the curves that a log's record keeps beside its loss."""
+
+import math
+
+import numpy as np
+
+from nightbook.logs.series import AllSeries, Key, Series
+from nightbook.store import roles
+from nightbook.store.record import Curve
+
+MAX_CURVES = 8
+
+
+def add_to(curves: dict[str, Curve], found: AllSeries, loss: Key | None) -> None:
+    """First the score that stands for a reward, then series that stay NaN, then the most telling of the rest."""
+    if found.counts_episodes and not any(roles.player_of(key.name) == "reward" for key in found):
+        scores = [key for key in found if roles.is_score(key.name) and found[key].count > 1]
+        if score := max(scores, key=lambda key: (found[key].count, roles.is_held_out(key.name)), default=None):
+            curves[score.name] = _finite_part(found[score].curve()[0]).model_copy(update={"role": "reward"})
+    broken = [key for key in found if key != loss and _stays_broken(key, found[key], loss)]
+    sound = [key for key in found if _is_worth_drawing(key, found[key], found[loss] if loss else None)]
+    sound.sort(
+        key=lambda k: (k.is_gradient, bool(roles.player_of(k.name)), roles.is_held_out(k.name), found[k].count),
+        reverse=True,
+    )
+    for key in [*broken[:2], *sound]:
+        if key.name not in curves and len(curves) < MAX_CURVES:
+            curve = found[key].curve()[0]
+            curves[key.name] = curve if key in broken or key.is_gradient else _finite_part(curve)
+
+
+def _is_worth_drawing(key: Key, series: Series, loss: Series | None) -> bool:
+    if series.count < 2 or key.level in ("kpi", "partial"):
+        return False
+    if roles.player_of(key.name):
+        return True
+    kind, better = roles.meaning(key.name)
+    telling = (kind == "quality" and better) or key.name in ("lr", "learning_rate") or "grad_norm" in key.name
+    return bool(telling) and (not loss or key.level not in ("step", "guessed") or series.runs_beside(loss))
+
+
+def _stays_broken(key: Key, series: Series, loss: Key | None) -> bool:
+    """Scores of no cases, and unused parts of a total loss, are NaN in healthy runs. These are not."""
+    if np.isfinite(series.values[-2:]).any() or key.is_gradient or key.level == "partial":
+        return False
+    if roles.loss_rank(key.name) is None:  # with no loss to go by, any series that may be one
+        return loss is None and key.level != "none" and roles.meaning(key.name) == ("quality", None)
+    return roles.is_held_out(key.name) or loss is None or roles.loss_rank(loss.name) != 0
+
+
+def _finite_part(curve: Curve) -> Curve:
+    points = [(step, value) for step, value in zip(curve.steps, curve.values, strict=True) if math.isfinite(value)]
+    return Curve(steps=[step for step, _ in points], values=[value for _, value in points], unit=curve.unit)
