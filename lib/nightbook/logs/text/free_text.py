@@ -63,13 +63,15 @@ class Fields:
     unread: bool = False  # it has a loss that is no number
     listed: bool = False  # it has a list of values, of which this is the first
     blank: tuple[str, ...] = ()  # the losses whose cells are empty
+    decimal_comma: bool = False  # it is a row with such numbers, so a point in its step marks thousands
     kpi: bool = False  # it has final figures, which gate
 
     def add(self, found: Field, text: str) -> None:
         role, written = counters.role(found.name), text[found.start : found.end]
-        if role != "value" and re.fullmatch(
-            r"[\d,' ]+(\.0+)?|\d\.\d+e\+\d+" if role != "epoch" else r"[\d.,e-]+", written
-        ):
+        count = r"[\d.,e-]+" if role == "epoch" else r"[\d,' ]+(\.0+)?|\d\.\d+e\+\d+"
+        if self.decimal_comma:
+            count += r"|\d{1,3}(\.\d{3})+"
+        if role != "value" and re.fullmatch(count, written):
             self.counters.setdefault(role, found)
         elif all(found.name != other.name for other in self.values):
             self.values.append(found)

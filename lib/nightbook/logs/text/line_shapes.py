@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from contextlib import suppress
 
 import numpy as np
@@ -13,14 +14,8 @@ from nightbook.logs.text.free_text import Field
 Place = tuple[int, int, int, int] | float
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
-_TYPOGRAPHY = (
-    ("\ufeff", b""),
-    ("\u00a0", b" "),
-    ("\u202f", b" "),
-    ("\uff1a", b":"),
-    ("\uff0c", b","),
-    ("\u2212", b"-"),
-)
+_TYPOGRAPHY = {"\ufeff": b"", "\u00a0": b" ", "\u202f": b" ", "\u2212": b"-"}
+_FULL_WIDTH = re.compile(rb"\xef\xbc[\x81-\xa0]")  # digits and punctuation, as East Asian keyboards type them
 _RUN = 1  # the byte that stands for a run of digits
 _BREAKS = bytes.maketrans(b"\r\x08\x00\x01", b"\n\n  ")
 _IN_NAME = np.array([chr(byte).isascii() and (chr(byte).isalpha() or chr(byte) in "_@") for byte in range(256)])
@@ -31,8 +26,10 @@ class Chunk:
     """Whole lines of a log. Each drawing of a progress bar is a line."""
 
     def __init__(self, data: bytes) -> None:
-        for typed, plain in () if data.isascii() else _TYPOGRAPHY:
-            data = data.replace(typed.encode(), plain)
+        if not data.isascii():
+            data = _FULL_WIDTH.sub(lambda wide: unicodedata.normalize("NFKC", wide[0].decode()).encode(), data)
+            for typed, plain in _TYPOGRAPHY.items():
+                data = data.replace(typed.encode(), plain)
         self.ambiguous = False  # a value such as 1,234 was taken for a thousand and more
         self._raw = _COLOUR.sub(b"", data) if b"\x1b" in data else data
         self.data = self._raw.translate(_BREAKS)
@@ -75,8 +72,8 @@ class Chunk:
             return _parsed(self.data[start:end])
         return int(first - base), int(last - base), int(self._starts[first] - start), int(end - self._stops[last])
 
-    def numbers(self, place: Place, lines: Indices, whole: bool = True) -> Numbers:
-        """`whole`: they are counts, in which a comma can only mark thousands."""
+    def numbers(self, place: Place, lines: Indices, whole: bool = True, decimal_comma: bool = False) -> Numbers:
+        """`whole`: they are counts, in which a comma can only mark thousands. With `decimal_comma` a point does."""
         if isinstance(place, float):
             return np.full(len(lines), place)
         runs = self._first_run[lines]
@@ -84,10 +81,12 @@ class Chunk:
         lengths = (ends - starts)[:, None]
         columns = np.arange(min(max(int(lengths.max()), 1), _WIDEST))
         texts = (self._bytes[starts[:, None] + columns] * (columns < lengths)).view(f"S{len(columns)}")[:, 0]
-        if lengths.max() <= _WIDEST:
+        if lengths.max() <= _WIDEST and not decimal_comma:
             with suppress(ValueError), np.errstate(all="ignore"):
                 return texts.astype(float)
         written = [self.data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        if decimal_comma:
+            written = [re.sub(rb"\.(?=\d{3}(\.|$))", b"", text) for text in written]
         comma = b"" if all(re.fullmatch(rb"[1-9]\d{0,2},\d{3}", text) for text in written) else b"."
         self.ambiguous |= not comma and not whole
         return np.array([_parsed(_ungrouped(text, comma)) for text in written])

@@ -24,6 +24,7 @@ from nightbook.logs.series import (
 )
 from nightbook.logs.text import crashes, free_text, known_programs, number_lists, tables, user_pattern
 from nightbook.logs.text.crashes import Event, Sign
+from nightbook.logs.text.free_text import Fields
 from nightbook.logs.text.line_shapes import Chunk, Place
 from nightbook.store import roles
 
@@ -41,11 +42,9 @@ class _Shape:
     values: list[tuple[str, Place]] = field(default_factory=list)
     counters: dict[str, Place] = field(default_factory=dict)
     level: Level = "none"
-    redrawn: bool = False
     sign: Sign | None = None
     headers: list[tables.Header] = field(default_factory=list)
-    listed: bool = False
-    blank: tuple[str, ...] = ()
+    line: Fields = field(default_factory=Fields)  # what the first line of this shape holds
 
 
 _NOTHING = _Shape()
@@ -90,20 +89,20 @@ class Scanner:
             shape = self._shapes.get(outline) or self._learn(outline, chunk, int(lines[0]))
             for header in shape.headers:
                 self._note_header(header)
-            if shape.listed:
+            if shape.line.listed:
                 self._note_lists(shape, chunk, lines)
-            for name in shape.blank:
+            for name in shape.line.blank:
                 self.blanks[name] = [*self.blanks.get(name, ()), *(self._order + lines).tolist()][-_MAX_BLANKS:]
             if shape.sign:
                 self._note_events(shape.sign, chunk, lines)
             if "epoch" in shape.counters:
                 epochs[lines + 1] = chunk.numbers(shape.counters["epoch"], lines)
-            if shape.redrawn and "step" in shape.counters:
+            if shape.line.redrawn and "step" in shape.counters:
                 bars[lines + _NEAR] = chunk.numbers(shape.counters["step"], lines)
             if shape.values:
                 for key, rows in _rows(shape, chunk, lines):
                     found[key].append(rows)
-                    if shape.redrawn:
+                    if shape.line.redrawn:
                         redrawn.add(key)
         for key, rows in user_pattern.matches(self.pattern, chunk) if self.pattern else ():
             self.series.wanted.add(key.name)
@@ -137,15 +136,15 @@ class Scanner:
         rows = (tables.row_in(text, head) for head in reversed(self._headers) if tables.may_be_row(outline, head))
         row = next(filter(None, rows), None)
         shape.headers = [] if row else tables.headers_in(text)
-        found = row or known_programs.fields_in(text) or free_text.in_text(text)
+        found = shape.line = row or known_programs.fields_in(text) or free_text.in_text(text)
         counts = found.counters | ({"step": found.counters["total_step"]} if "total_step" in found.counters else {})
         counted: Level = "guessed" if found.guessed else "step" if "step" in counts else "epoch"
         shape.level = "kpi" if found.kpi else counted if {"step", "epoch"} & counts.keys() else "none"
         shape.counters = {role: chunk.place_of(counter, index) for role, counter in counts.items()}
         self.series.counts_episodes |= "epoch" in counts and "episode" in counts["epoch"].name
-        shape.listed, shape.blank = found.listed, found.blank
         boxed = text.lstrip().startswith("|")
-        shape.redrawn, shape.sign = found.redrawn, shape.sign or ("unread" if found.unread else None)
+        if found.unread and not shape.sign:
+            shape.sign = "unread"
         for value in found.values:
             named = value.name in self.series.wanted or roles.loss_rank(value.name) is not None
             # With no count beside it, a whole number is a setting, and so is all that we have no name for.
@@ -189,7 +188,7 @@ def _rows(shape: _Shape, chunk: Chunk, lines: Indices) -> list[tuple[Key, Number
     blank[:, ORDER] = lines
     for role, column in (("step", STEP), ("rank", RANK)):
         if role in shape.counters:
-            blank[:, column] = chunk.numbers(shape.counters[role], lines)
+            blank[:, column] = chunk.numbers(shape.counters[role], lines, decimal_comma=shape.line.decimal_comma)
     result = []
     whole = blank[:, STEP] >= chunk.numbers(shape.counters["of"], lines) if "of" in shape.counters else None
     for name, place in shape.values:

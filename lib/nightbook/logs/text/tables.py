@@ -1,6 +1,8 @@
 """Rows under a header: CSV with any usual separator, Markdown, and columns aligned with spaces."""
 
+import csv
 import re
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from nightbook.logs import counters
@@ -10,7 +12,7 @@ from nightbook.store import roles
 
 _SEPARATORS = "\t;|,"
 _MAX_COLUMNS = 300
-_SEPARATED = r"-?(?:\d{1,3}(?:[, ']\d{3})++(?:[.,]\d++)?|\d{1,3}(?:\.\d{3})++,\d++|\d++,\d++(?:e[-+]?\d++)?)"
+_SEPARATED = r"-?(?:\d{1,3}(?:[, ']\d{3})++(?:[.,]\d++)?|\d{1,3}(?:\.\d{3})+(?:,\d++|\.\d{3})|\d++,\d++(?:e[-+]?\d++)?)"
 _CELL = re.compile(rf"""[\s"'\[]*+({_SEPARATED}|{NUMBER})(?:/\d+|[ a-z%]{{0,3}})[\s"'\]:]*+""", re.IGNORECASE)
 _NO_HEADING = re.compile(r"^[-+]?[\d.]|[=:]\s*\S|[{}]|[:?!]$")
 _BAR = re.compile(r"(?<!\s):?\s++\d++%[|\s]")
@@ -79,6 +81,7 @@ def row_in(text: str, header: Header) -> Fields | None:
     split = next((f"{roles.HELD_OUT[word]}_" for word in words.values() if word in roles.HELD_OUT), "")
     fields = Fields(redrawn=bool(bar), unread=any(word and roles.loss_rank(name) == 0 for name, word in words.items()))
     fields.blank = tuple(split + name for name, word in words.items() if not word and roles.loss_rank(name) == 0)
+    fields.decimal_comma = header.separator != "," and any("," in text[start:end] for start, end in numbers.values())
     for name, span in numbers.items():
         if name == "value":  # one metric a row
             name = next((words[column] for column in _LONG_NAMES if words.get(column)), name)
@@ -93,8 +96,10 @@ def _without_stamp(text: str) -> str:
 
 
 def _spans(text: str, separator: str) -> list[tuple[int, int]]:
+    """Where each cell begins and ends. The same places then serve every line of this shape."""
     if separator == " ":
         return [cell.span() for cell in re.finditer(r"\S+", text)]
-    mark = re.escape(separator)
-    spans = [cell.span(1) for cell in re.finditer(rf'(?:^|{mark})( *+"[^"]*+" *+|[^{mark}]*+)', f" {text}")]
-    return [(max(start - 1, 0), end - 1) for start, end in spans]
+    cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+    starts = [0, *accumulate(len(part) + 1 for part in text.split(separator))]
+    firsts = [0, *accumulate(cell.count(separator) + 1 for cell in cells)]  # a quoted cell may hold separators
+    return [(starts[first], starts[after] - 1) for first, after in pairwise(firsts)]
