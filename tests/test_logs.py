@@ -198,6 +198,21 @@ def test_a_crash_is_quoted_and_explained(read, ending, words):
     assert re.search(words, log.message.replace("\n", " "))
 
 
+@pytest.mark.parametrize("crash", ["Killed", "RuntimeError: CUDA out of memory", "slurmstepd: JOB 7 CANCELLED AT noon"])
+def test_a_divergence_is_judged_before_the_crash_that_followed_it(read, crash):
+    exploded = lines(LINES[0], [*LOSSES, 3, 20, 90, 400, 2000, 9000])
+    alone, log = read(exploded), read(exploded + crash)
+    assert (log.verdict, log.first_bad_step) == ("diverged", alone.first_bad_step)
+    assert log.message.startswith(f"{alone.message}\nThen it crashed. Line 19: {crash}")
+    assert log.record.status == "crashed"
+
+
+@pytest.mark.parametrize("losses", [[2.3026] * 20, [*LOSSES, 90, *[0.3] * 8], [2.3, 2.6]])
+def test_a_crash_stays_the_verdict_where_the_loss_had_not_diverged(read, losses):
+    log = read(lines(LINES[0], losses) + "Killed")
+    assert (log.verdict, log.first_bad_step) == ("crashed", None)
+
+
 @pytest.mark.parametrize(
     "ending",
     [

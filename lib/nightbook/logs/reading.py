@@ -178,11 +178,16 @@ def read_log(
 
 
 def _verdict(record: RunRecord) -> tuple[LogVerdict, str, Step | None]:
-    found = [diagnosis for _, diagnosis in health.diagnoses(record)]
+    """A run that diverged is called so even if it then crashed, since the divergence is what must be fixed."""
+    as_if_finished = record.model_copy(update={"status": "finished"})
+    found = [diagnosis for _, diagnosis in health.diagnoses(as_if_finished)]
     broken = next((diagnosis for diagnosis in found if diagnosis.verdict == "nonfinite"), None)
     if record.error:
-        before = f"\nBefore that, {broken.message}" if broken else ""
-        return "crashed", record.error + before, broken.first_bad_step if broken else None
+        if diverged := next((diagnosis for diagnosis in found if diagnosis.verdict == "diverged"), None):
+            return "diverged", f"{diverged.message}\nThen it crashed. {record.error}", diverged.first_bad_step
+        if broken:
+            return "crashed", f"{record.error}\nBefore that, {broken.message}", broken.first_bad_step
+        return "crashed", record.error, None
     if not broken and "finite" in record.expectations:
         return "nonfinite", record.expectations["finite"].message, None
     first = broken or next(iter(found), None)
