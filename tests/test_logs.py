@@ -15,6 +15,7 @@ from tensorboardX import SummaryWriter
 from nightbook import NightbookError, read_log
 from nightbook.logs import series
 from nightbook.logs.reading import Reader
+from nightbook.logs.structured import kpi_files
 
 LOSSES = [round(2.5 * 0.8**n + 0.1, 4) for n in range(12)]
 # Each is formatted with the step s, the epoch e, the batch in it b, the loss l, and another number x.
@@ -211,6 +212,30 @@ def test_a_divergence_is_judged_before_the_crash_that_followed_it(read, crash):
 def test_a_crash_stays_the_verdict_where_the_loss_had_not_diverged(read, losses):
     log = read(lines(LINES[0], losses) + "Killed")
     assert (log.verdict, log.first_bad_step) == ("crashed", None)
+
+
+SECRET = "Zq8vN3xK7pW2mB5tY9cR4hJ6"
+
+
+@pytest.mark.parametrize("cut", [500, 2000])
+@pytest.mark.parametrize(
+    ("start", "after"),
+    [("RuntimeError: ", ""), ("RuntimeError: ", lines(LINES[0])), ("loss is nan ", ""), ("loss: null ", "")],
+    ids=["crash", "survived", "announced", "no number"],
+)
+def test_a_quoted_line_is_cut_only_after_its_secrets_are_hidden(read, monkeypatch, start, after, cut):
+    monkeypatch.setenv("HUB_TOKEN", SECRET)
+    monkeypatch.setenv("LONG_TOKEN", long := "k" * (cut - 400))  # once hidden, it brings what follows into the quote
+    log = read(lines(LINES[0]) + f"{start}{long} ".ljust(cut - 12, "_") + f"{SECRET}\n{after}")
+    assert "_[hidden]" in str(log)
+    assert SECRET[:6] not in str(log) + log.record.model_dump_json()
+
+
+def test_a_kpi_files_bad_line_shows_no_part_of_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", SECRET)
+    (tmp_path / "acc_factor.txt").write_text("_" * 48 + SECRET)
+    with pytest.raises(NightbookError, match=r"line 1, is '_+\[hidden\]'"):
+        kpi_files.read_factor(tmp_path / "acc_factor.txt")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 
 from nightbook.errors import NightbookError
 from nightbook.logs.final_metrics import kpi_value
-from nightbook.store import roles
+from nightbook.store import roles, secrets
 
 SUFFIX = "_factor.txt"
 MAX_BYTES = 2**24
@@ -29,8 +29,7 @@ def read_factor(path: Path) -> tuple[str, float | None]:
             if not all(map(math.isfinite, values)):
                 raise ValueError("not finite")
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
-            raise NightbookError(
-                f"{path}, line {number}, is {line[:60]!r}. Give finite numbers, as in [0.71]."
-            ) from error
+            shown = secrets.known()(line)[:60]
+            raise NightbookError(f"{path}, line {number}, is {shown!r}. Give finite numbers, as in [0.71].") from error
         records += [sum(values) / len(values)] if values else []
     return roles.normalised(path.name[: -len(SUFFIX)]), kpi_value(records) if records else None

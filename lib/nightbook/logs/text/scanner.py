@@ -26,7 +26,7 @@ from nightbook.logs.text import crashes, free_text, known_programs, number_lists
 from nightbook.logs.text.crashes import Event, Sign
 from nightbook.logs.text.free_text import Fields
 from nightbook.logs.text.line_shapes import Chunk, Place
-from nightbook.store import roles
+from nightbook.store import roles, secrets
 
 MAX_LINE = 16_384  # bytes of a line that are read
 MAX_LIST = 2**21  # and of one that is a list of values
@@ -64,6 +64,7 @@ class Scanner:
         words = {*known_programs.WORDS, *(word for name in series.wanted for word in name.split("_"))}
         mentions = [roles.MENTION, counters.MENTION, crashes.MENTION, *sorted(words)]
         self._telling = re.compile("|".join(mentions).encode())  # a line without any is skipped, which saves time
+        self._hide = secrets.known()
         self._shapes: dict[bytes, _Shape] = {}
         self._headers: list[tables.Header] = []
         self._bars = np.full(_NEAR, math.nan)
@@ -176,7 +177,8 @@ class Scanner:
 
     def _note_events(self, sign: Sign, chunk: Chunk, lines: Indices) -> None:
         for index in dict.fromkeys([*lines[:50].tolist(), *lines[-50:].tolist()]):
-            text = chunk.line(index)[:2000].decode(errors="replace").strip()
+            # Hide first: a secret that was cut in two would no longer be recognised.
+            text = self._hide(chunk.line(index).decode(errors="replace"))[:2000].strip()
             self.events.append(Event(self._order + index, self._lines + chunk.file_lines(index) + 1, sign, text))
         if len(self.events) > 2 * _MAX_EVENTS:
             self.events.sort()
