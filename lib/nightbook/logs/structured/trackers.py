@@ -30,11 +30,10 @@ def runs_in(path: Path) -> list[Tracked]:
         return [Tracked(str(path), partial(_of_wandb, path))] if path.suffix == ".wandb" else []
     found = [Tracked(str(file.parent), partial(_of_wandb, file)) for file in sorted(path.rglob("run-*.wandb"))]
     mlflow = (file.parent for file in sorted(path.rglob("meta.yaml")) if (file.parent / "metrics").is_dir())
-    found += [
-        Tracked(str(run), partial(_of_mlflow_folder, run))
-        for run in mlflow
-        if not {".trash", "models"} & {*run.relative_to(path).parts}
-    ]
+    for run in mlflow:
+        if not {".trash", "models"} & {*run.relative_to(path).parts}:
+            store = run.resolve().parents[1].as_uri()
+            found.append(Tracked(str(run), partial(_of_mlflow, store, run.resolve().name, run)))
     # The other trackers may keep a copy of TensorBoard's files.
     boards = () if found else tensorboard.runs_in(path).items()
     return found + [Tracked(str(run), partial(tensorboard.scalars_of, parts)) for run, parts in boards]
@@ -62,10 +61,6 @@ def _in_database(path: Path) -> list[Tracked]:
     with _mlflow(address, path) as client:
         runs = client.search_runs([one.experiment_id for one in client.search_experiments()], order_by=["start_time"])
     return [Tracked(f"{path}/{run.info.run_name}", partial(_of_mlflow, address, run.info.run_id, path)) for run in runs]
-
-
-def _of_mlflow_folder(run: Path) -> list[Scalar]:
-    return _of_mlflow(run.resolve().parents[1].as_uri(), run.resolve().name, run)
 
 
 def _of_mlflow(address: str, run: str, place: Path) -> list[Scalar]:

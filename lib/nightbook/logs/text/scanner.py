@@ -61,8 +61,8 @@ class Scanner:
         self.ambiguous = False
         self.first_is_apart = False  # the loss at step 0 is on another scale than the rest
         self.pattern = user_pattern.compiled(pattern) if pattern else None
-        words = {*known_programs.WORDS, *(word for name in series.wanted for word in name.split("_"))}
-        mentions = [roles.MENTION, counters.MENTION, crashes.MENTION, *sorted(words)]
+        words = [word for name in series.wanted for word in name.split("_")]
+        mentions = [roles.MENTION, counters.MENTION, crashes.MENTION, known_programs.MENTION, *words]
         self._telling = re.compile("|".join(mentions).encode())  # a line without any is skipped, which saves time
         self._hide = secrets.known()
         self._shapes: dict[bytes, _Shape] = {}

@@ -50,9 +50,8 @@ def _header(cells: list[str], separator: str) -> Header | None:
     if separator == " " and any(cell.count(" ") > 2 for cell in cells):  # a sentence
         return None
     plain = (roles.normalised(cell.encode("latin-1").decode(errors="replace")) for cell in cells)
-    columns = tuple(
-        known_programs.columns(tuple("step" if cell == "#" else name for cell, name in zip(cells, plain, strict=True)))
-    )
+    named = tuple("step" if cell == "#" else name for cell, name in zip(cells, plain, strict=True))
+    columns = known_programs.columns(named)
     known = sum(counters.role(name) != "value" or roles.is_measure(name) for name in columns)
     return Header(separator, columns) if known >= (2 if separator == " " and len(cells) > 1 else 1) else None
 
