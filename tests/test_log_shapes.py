@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from support import record
 from tensorboardX import SummaryWriter
+from typer.testing import CliRunner
 
 from nightbook import NightbookError, read_log
 from nightbook.checks import health
+from nightbook.cli import app
 from nightbook.store.record import Curve
 
 X = np.arange(200) / 200
@@ -181,13 +183,15 @@ def write(folder, steps, tag="loss", loss=FALLING.__getitem__, **options):
 
 
 @pytest.mark.parametrize("library", ["tensorboardX", "torch.utils.tensorboard"])
-def test_add_scalars_and_add_hparams_belong_to_their_run(tmp_path, project, library):
+def test_add_scalars_and_add_hparams_belong_to_their_run(tmp_path, library):
     with pytest.importorskip(library).SummaryWriter(str(tmp_path / "board" / "first")) as writer:
         for step, loss in enumerate(FALLING):
             writer.add_scalars("Loss", {"train": loss, "val": loss + 1}, step)
         writer.add_hparams({"lr": 0.1}, {"hparam/size": 3})
     write(tmp_path / "board" / "second", range(20))
-    logs = json.loads(project("log", tmp_path / "board", "--json"))["logs"]
+    result = CliRunner().invoke(app, ["log", str(tmp_path / "board"), "--json"])
+    assert result.exit_code == 0
+    logs = json.loads(result.stdout)["logs"]
     assert [(log["verdict"], log["loss"]["name"], log["loss"]["points"]) for log in logs] == [
         ("healthy", "loss_train", 20),
         ("healthy", "loss", 20),
@@ -245,25 +249,33 @@ def test_a_trackers_episodes_make_its_score_the_reward(tmp_path):
         read_log(tmp_path, pattern=r"loss (\S+)")
 
 
-TRACKED = {
-    "mlruns": "import mlflow as t; t.set_tracking_uri('mlruns'); log = t.log_metrics; end = t.end_run",
-    "mlflow.db": "import mlflow as t; t.set_tracking_uri('sqlite:///mlflow.db'); log = t.log_metrics; end = t.end_run",
-    "wandb": "import wandb as t; t.init(mode='offline', config={'long': 'x' * 70000}); log = t.log; end = t.finish",
-}
-
-
-@pytest.mark.parametrize("place", TRACKED)
-def test_the_runs_of_mlflow_and_wandb(tmp_path, place):
-    pytest.importorskip("wandb" if place == "wandb" else "mlflow")
-    program = (
-        f"{TRACKED[place]}\nfor n, l in enumerate({FALLING} + [float('nan')]): log({{'loss': l}}, step=5 * n)\nend()"
-    )
-    quiet = {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
-    subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, env=os.environ | quiet | {"HOME": str(tmp_path)}, check=True
-    )
-    log = read_log(tmp_path / place)
+def assert_ends_on_nan(log):
     assert (log.verdict, log.first_bad_step, log.record.curves["loss"].values[:20]) == ("nonfinite", 100, FALLING)
+
+
+@pytest.mark.parametrize(("scheme", "place"), [("file://", "mlruns"), ("sqlite:///", "mlflow.db")])
+def test_a_run_of_mlflow(tmp_path, monkeypatch, scheme, place):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    client = pytest.importorskip("mlflow").MlflowClient(f"{scheme}{tmp_path / place}")
+    run = client.create_run("0").info.run_id
+    for n, loss in enumerate([*FALLING, math.nan]):
+        client.log_metric(run, "loss", loss, step=5 * n)
+    monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE")
+    assert_ends_on_nan(read_log(tmp_path / place))
+    assert "MLFLOW_ALLOW_FILE_STORE" not in os.environ
+
+
+def test_a_run_of_wandb(tmp_path):
+    pytest.importorskip("wandb")
+    program = (  # in a process of its own, since W&B starts a service and takes over the console
+        "import wandb; wandb.init(mode='offline', config={'long': 'x' * 70000})\n"
+        f"for n, l in enumerate({FALLING} + [float('nan')]): wandb.log({{'loss': l}}, step=5 * n)\nwandb.finish()"
+    )
+    quiet = {"WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=os.environ | quiet, check=True)
+    assert_ends_on_nan(read_log(tmp_path / "wandb"))
 
 
 def test_the_shapes_of_public_logs(real_data):

@@ -11,8 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import NIGHTBOOK
 from tensorboardX import SummaryWriter
+from typer.testing import CliRunner
 
 from nightbook import NightbookError, read_log
+from nightbook.cli import app
 from nightbook.logs import series
 from nightbook.logs.reading import Reader
 from nightbook.logs.structured import kpi_files
@@ -85,6 +87,12 @@ def read(tmp_path):
     return reading
 
 
+def nightbook(*arguments, code=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stdout
+
+
 def losses_of(log):
     return log.record.curves[log.loss.name].values
 
@@ -120,7 +128,7 @@ def test_json_and_gzip(read, content):
     assert losses_of(read(content)) == LOSSES
 
 
-def test_tensorboard_events(tmp_path, read, project):
+def test_tensorboard_events(tmp_path, read):
     with SummaryWriter(str(tmp_path / "events")) as writer:
         for step, loss in enumerate(LOSSES):
             writer.add_scalar("Loss/train", loss, 10 * step)
@@ -130,7 +138,7 @@ def test_tensorboard_events(tmp_path, read, project):
     log = read(content + struct.pack("<QI", 50, 0) + b"unfinished")
     assert losses_of(log) == pytest.approx(LOSSES)
     assert log.record.curves["loss_train"].steps[-1] == 110
-    assert "Took loss_train for the loss (12 points)" in project("log", tmp_path / "events")
+    assert "Took loss_train for the loss (12 points)" in nightbook("log", tmp_path / "events")
 
 
 def test_only_a_bars_last_drawing_counts(read):
@@ -307,11 +315,11 @@ def test_the_command_reads_standard_input_and_writes_a_report(tmp_path):
 
 
 def test_one_unreadable_log_among_healthy_ones_is_no_pass(project):
-    output = project("log", project.write("a.log", lines(LINES[0])), project.write("b.log", "hello"), code=3)
+    output = nightbook("log", project.write("a.log", lines(LINES[0])), project.write("b.log", "hello"), code=3)
     assert "a.log  HEALTHY" in output
 
 
-def test_the_incidents(real_data, project):
+def test_the_incidents(real_data):
     folder = real_data / "incidents"
     quantization, fusion = read_log(folder / "quant_mobilenet_nan.log"), read_log(folder / "resnet50_fusion_flat.log")
     assert (quantization.verdict, quantization.first_bad_step, quantization.loss.points) == ("nonfinite", 520, 41)
@@ -320,10 +328,10 @@ def test_the_incidents(real_data, project):
     assert (fusion.verdict, fusion.loss.points) == ("not_learning", 32)
     assert "CRASHED  Line 6013" in str(read_log(folder / "mobilenet_ssd_crash.log"))
     assert [read_log(path).verdict for path in folder.glob("ptb_*")] == ["healthy"] * 4
-    small = project("compare", folder / "ptb_small_before.log", folder / "ptb_small_after.log")
+    small = nightbook("compare", folder / "ptb_small_before.log", folder / "ptb_small_after.log")
     assert "an epoch is 29% shorter" in small
     assert "test perplexity is 0.9% higher (114.9 -> 116). One run on each side cannot tell" in small
-    assert "an epoch is 40% shorter" in project(
+    assert "an epoch is 40% shorter" in nightbook(
         "compare", folder / "ptb_large_before.log", folder / "ptb_large_after.log"
     )
 
