@@ -56,7 +56,7 @@ HELD_OUT = {
 # A pattern for lower-case text. Text that it finds nothing in names no measure, and no gradient.
 _MEASURES = (_LOSSES, _PERHAPS_LOSSES, _ERRORS, _LOWER, _HIGHER, _SCORES, _RATES, _COSTS)
 _WORDS = "|".join([*_MEASURES, _DISCRIMINATOR, _GENERATOR, _REWARD]).replace("_", r"[\W_]+")
-MENTION = rf"loss|ppl|perplexity|{_GRADIENT}|(?<![a-z])(?:{_WORDS})(?![a-z])"
+MENTION = rf"loss|ppl|perplexity|{_GRADIENT}|(?<![a-z\d])(?:{_WORDS})\d*(?![a-z\d])"
 
 
 @lru_cache(maxsize=4096)

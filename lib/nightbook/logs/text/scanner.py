@@ -125,7 +125,7 @@ class Scanner:
         self._lines += chunk.file_lines(len(chunk.ends))
 
     def _learn(self, outline: bytes, chunk: Chunk, index: int) -> _Shape:
-        if not self._headers and not self._telling.search(outline[:MAX_LINE].lower()):
+        if not self._headers and not self._telling.search(outline[:MAX_LINE].lower().replace(b"\x01", b"0")):
             return _NOTHING
         if self._cached > _CACHE_BYTES:
             self._shapes, self._cached = {}, 0
