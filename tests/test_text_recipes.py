@@ -11,7 +11,9 @@ import yaml
 from support import BIN, SCORE, Project, wait_for
 
 from nightbook.errors import UsageError
+from nightbook.store import notebooks
 from nightbook.store.suite import Suite
+from nightbook.workflows import scaffold
 
 TEXT = """\
     # %% [markdown]
@@ -22,7 +24,9 @@ TEXT = """\
     level = 1.0
 
     # %%
-    # %time pass
+    %time pass
+    # copy the weights
+    # !touch ../ran
     import helper
     import nightbook
 
@@ -30,6 +34,7 @@ TEXT = """\
     run.result(error=helper.twice(level), at_most=3)
     run.finish()
 """
+COMMENTS = "# copy the weights\n# !rm -rf x\n# %time pass\n# files = !ls\n# why?\nif True:\n    # cd there\n    pass"
 
 
 def test_a_text_recipe_runs_and_its_helpers_stay_helpers(project):
@@ -42,6 +47,7 @@ def test_a_text_recipe_runs_and_its_helpers_stay_helpers(project):
     assert list(project.verdicts()) == ["toy"]
     assert "<h1" in (project.latest / "toy" / "report.html").read_text()
     assert "Wall time" in json.dumps(project.cells("toy"))
+    assert not (project.root / "ran").exists()
     project("run", "notebooks/toy.py", "--checks", "health")
 
 
@@ -54,6 +60,47 @@ def test_of_two_files_for_one_recipe_none_is_passed_over(project):
         suite.defaults("toy")
     project.write("jupytext.toml", 'formats = "ipynb,py:percent"\n')
     assert (suite.recipes(), suite.notebook("toy")) == (["toy"], text)
+
+
+@pytest.mark.parametrize("header", ["", "comment_magics: false", "formats: py:percent"])
+def test_comments_stay_comments(project, header):
+    top = f"# ---\n# jupyter:\n#   jupytext:\n#     {header}\n# ---\n\n" if header else ""
+    path = project.write("notebooks/toy.py", f"{top}# %%\n{COMMENTS}\n")
+    assert notebooks.code_of(path).cells == [cell.source for cell in notebooks.read(path).cells] == [COMMENTS]
+
+
+def test_a_header_can_ask_for_commented_magics(project):
+    header = "# ---\n# jupyter:\n#   jupytext:\n#     comment_magics: true\n# ---\n"
+    path = project.write("notebooks/toy.py", f"{header}\n# %%\n# %time pass\n# !ls\n")
+    assert notebooks.code_of(path).cells == ["%time pass\n!ls"]
+
+
+def test_a_cell_that_is_marked_for_the_notebook_only_is_code(project):
+    path = project.write("notebooks/toy.py", '# %% active="ipynb"\n# # copy it\n# x = 1\n')
+    assert notebooks.code_of(path).cells == ["# copy it\nx = 1"]
+
+
+@pytest.mark.parametrize("where", ["notebook", "configuration"])
+@pytest.mark.parametrize(
+    ("formats", "paired"),
+    [
+        ("ipynb,py:percent", True),
+        ("ipynb,md,py", True),
+        ("ipynb,auto:percent", True),
+        ("ipynb,md", False),
+        ("ipynb,.pct.py:percent", False),
+        ("ipynb,scripts//py:percent", False),
+    ],
+)
+def test_only_a_pairing_with_that_very_file_counts(project, where, formats, paired):
+    notebook, text = project.recipe("toy"), project.write("notebooks/toy.py", TEXT)
+    if where == "notebook":
+        content = json.loads(notebook.read_text())
+        content["metadata"]["jupytext"] = {"formats": formats}
+        notebook.write_text(json.dumps(content))
+    else:
+        project.write("jupytext.toml", f'formats = "{formats}"\n')
+    assert Suite(project.root).notebook("toy") == (text if paired else notebook)
 
 
 def test_a_text_recipe_cannot_hide_a_module(project):
@@ -121,7 +168,8 @@ def test_compare_fails_only_if_asked(project):
 
 
 def test_jupyters_server_opens_a_text_recipe_as_a_notebook(project, tmp_path):
-    project.write("notebooks/toy.py", TEXT)
+    path = scaffold.new(Suite(project.root), "toy", text=True)
+    path.write_text(f"{path.read_text()}\n# %%\n{COMMENTS}\n")
     env = os.environ | {f"JUPYTER_{name}_DIR": str(tmp_path / "jupyter") for name in ("RUNTIME", "CONFIG")}
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
     with subprocess.Popen([BIN / "jupyter-lab", *options], cwd=project.root, env=env) as lab:
@@ -133,4 +181,5 @@ def test_jupyters_server_opens_a_text_recipe_as_a_notebook(project, tmp_path):
                 cells = json.load(answer)["content"]["cells"]
         finally:
             lab.terminate()
-    assert [cell["cell_type"] for cell in cells] == ["markdown", "code", "code"]
+    assert [cell["source"] for cell in cells] == [cell.source for cell in notebooks.read(path).cells]
+    assert (cells[0]["cell_type"], cells[-1]["source"]) == ("markdown", COMMENTS)

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
@@ -71,11 +72,21 @@ def is_text_recipe(path: Path, *, has_baseline: bool) -> bool:
 
 def are_paired(notebook: Path, text: Path) -> bool:
     """Whether Jupytext keeps the two in step. It then takes the code from the text."""
+    skip_a_slow_import()
     from jupytext.config import load_jupytext_config
+    from jupytext.formats import JupytextFormatError, long_form_multiple_formats
+    from jupytext.paired_paths import InconsistentPath, paired_paths
 
     config = load_jupytext_config(str(notebook))
-    stated = (read(path).metadata.get("jupytext", {}).get("formats") for path in (text, notebook))
-    return bool(config and config.default_formats(str(notebook))) or any(stated)
+    stated = [read(path).metadata.get("jupytext", {}).get("formats") for path in (text, notebook)]
+    if config:
+        stated.append(config.default_formats(str(notebook)))
+    for formats in filter(None, stated):
+        with suppress(InconsistentPath, JupytextFormatError):
+            formats = long_form_multiple_formats(formats, {"language_info": {"file_extension": TEXT}})  # for `auto`
+            if str(text) in dict(paired_paths(str(notebook), NOTEBOOK, formats)):
+                return True
+    return False
 
 
 def executed(path: Path) -> dict[str, Any]:
@@ -128,7 +139,9 @@ def skip_a_slow_import() -> None:
 
 
 def _from_text(text: str) -> Any:
+    """Jupytext's own default would run `# copy the weights` as a shell command. The file's header can ask for that."""
     skip_a_slow_import()
     import jupytext
+    from jupytext.config import JupytextConfiguration
 
-    return jupytext.reads(text, PERCENT)
+    return jupytext.reads(text, PERCENT, config=JupytextConfiguration(comment_magics=False))

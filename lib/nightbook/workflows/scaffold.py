@@ -119,8 +119,9 @@ def new(
         cell.source = re.sub(
             r'(?m)^(command|miniature) = "[^"]*"', lambda found: f"{found[1]} = {texts[found[1]]}", source
         )
-    if not text:
-        notebook.metadata.pop("jupytext", None)
+    del notebook.metadata["jupytext"]
+    if text:  # JupyterLab keeps a comment a comment only if the header says so
+        notebook.metadata["jupytext"] = {"comment_magics": False}
     files.write_text(path, jupytext.writes(notebook, notebooks.PERCENT if text else "ipynb").rstrip() + "\n")
     return path
 
