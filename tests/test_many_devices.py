@@ -1,4 +1,4 @@
-"""Several GPUs, with a stand-in for NVIDIA's library, and a real Dask cluster on loopback."""
+"""Two jobs on a CPU, several GPUs with a stand-in for NVIDIA's library, and a real Dask cluster on loopback."""
 
 import json
 import os
@@ -7,7 +7,14 @@ from contextlib import ExitStack
 from itertools import combinations
 
 import pytest
-from support import BIN, SCORE, alive, pids_in, wait_for
+from support import BIN, SCORE, alive, pids_in, record, wait_for
+
+from nightbook.execute.runner import LocalRunner
+from nightbook.machine import device, environment
+from nightbook.store import files, history
+from nightbook.store.record import KINDS
+from nightbook.store.suite import Suite
+from nightbook.workflows import plan, schedule
 
 NVML = """
 class NVMLError(Exception): pass
@@ -32,6 +39,80 @@ def gpus(tmp_path):
     (tmp_path / "driver").mkdir()
     (tmp_path / "driver" / "pynvml.py").write_text(NVML)
     return {"PYTHONPATH": str(tmp_path / "driver"), "CUDA_VISIBLE_DEVICES": "2,0"}
+
+
+def takes(project, name, seconds, *cells):
+    project.recipe(name, *cells, SCORE)
+    path = project.baseline(name)
+    files.write(path, project.stored(name).model_copy(update={"seconds": seconds}))
+
+
+@pytest.mark.parametrize(
+    ("circumstance", "order", "slots"),
+    [
+        ({}, "cab", 2),
+        ({"cores": 1}, "abc", 1),
+        ({"keeps_times": True}, "abc", 1),
+        ({"keeps_times": True, "kinds": ["quality"]}, "cab", 2),
+        ({"speed": environment.machine("cpu")}, "abc", 1),
+        ({"speed": "another-x2"}, "cab", 2),
+        ({"b": None}, "abc", 1),
+        ({"b": 601}, "abc", 1),
+        ({"parameters": {"level": "2"}}, "abc", 1),
+        ({"b": None, "kinds": ["replay"]}, "bca", 2),
+        ({"gpus": ["0", "1", "2"], "keeps_times": True}, "cab", 3),
+        ({"gpus": ["0"]}, "abc", 1),
+    ],
+)
+def test_the_longest_starts_first_and_only_untimed_recipes_share_a_cpu(
+    project, monkeypatch, circumstance, order, slots
+):
+    given = circumstance.get
+    here = environment.machine("cpu")
+    monkeypatch.setattr(environment, "machine", lambda device: here)
+    monkeypatch.setattr(environment, "cores", lambda: given("cores", 2))
+    monkeypatch.setattr(device, "visible_gpus", lambda: given("gpus", []))
+    for name, seconds in {"a": 20, "b": given("b", 10), "c": 100}.items():
+        takes(project, name, seconds)
+    if given("speed"):
+        project.write(f"baselines/a/quick/speed-{given('speed')}.json", "{}")
+    request = plan.Request(
+        Suite(project.root), project.root / "runs", kinds=given("kinds", KINDS), parameters=given("parameters", {})
+    )
+    runner = LocalRunner()
+    jobs = schedule.arrange(plan.jobs(request), runner, keeps_times=given("keeps_times", False))
+    assert ("".join(job.recipe for job in jobs), runner.slots(jobs)) == (order, slots)
+
+
+@pytest.mark.parametrize(
+    ("error", "again"),
+    [("It timed out after 9 s.", True), ("The kernel died of SIGKILL", True), ("Cell 3 raised KeyError", False)],
+)
+def test_only_a_lack_of_time_or_memory_is_blamed_on_sharing(project, error, again):
+    project.recipe("toy")
+    (job,) = plan.jobs(plan.Request(Suite(project.root), project.root / "runs"))
+    crashed = record().model_copy(update={"error": error})
+    assert not schedule.may_have_suffered(job, crashed)
+    assert schedule.may_have_suffered(job.model_copy(update={"shares_cpu": True}), crashed) == again
+
+
+@pytest.mark.skipif(environment.cores() < 2, reason="it needs two cores")
+def test_times_from_a_shared_cpu_fail_nothing_and_are_not_kept(project):
+    meet = """
+    again = os.path.exists(f"../{run.record.recipe}.here")
+    open(f"../{run.record.recipe}.here", "w").close()
+    while not (os.path.exists("../a.here") and os.path.exists("../b.here")):
+        time.sleep(0.1)
+    """
+    takes(project, "a", 5, meet, "run.speed(step_ms=1)")
+    takes(project, "b", 9, meet, "run.speed(step_ms=1 if again else 3, at_most=2)")
+    assert "b: it lacked time or memory" in project("run", "--device", "cpu", "--timeout", 100)
+    assert [project.record(name).shared_cpu for name in "ab"] == [True, False]
+    with history.opened(project.root / "runs") as past:
+        assert [series.recipe for series in past.series(5) if series.kind == "speed"] == ["b"]
+    assert "The times of a were not stored" in project("accept", project.latest, "--add")
+    assert [path.parts[-3] for path in project.root.glob("baselines/*/quick/speed-*")] == ["b"]
+    assert project.stored("b").seconds == project.record("b").seconds
 
 
 def test_jobs_spread_over_the_gpus_and_never_share_one(project, gpus):

@@ -168,6 +168,7 @@ def _final_record(job: Job, started: datetime, error: str) -> RunRecord:
     if error and (record.status != "stopped" or error == INTERRUPTED):
         record.status, record.error = "crashed", hide(error)[:_LONGEST_ERROR]
         _note_crash(job, record)
+    record.shared_cpu = job.shares_cpu
     record.seconds = round((datetime.now(UTC) - started).total_seconds(), 1)
     for name in (ERROR_FILE, PROGRESS_FILE, journal.JOURNAL_FILE):
         (job.folder / name).unlink(missing_ok=True)

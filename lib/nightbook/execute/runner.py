@@ -31,6 +31,10 @@ class Runner(ABC):
     def slots(self, jobs: Sequence[Job]) -> int:
         """How many of `jobs` may run at a time."""
 
+    def can_share_cpu(self, jobs: Sequence[Job]) -> bool:
+        """Whether `jobs` would take turns on one CPU that has the cores for two of them."""
+        return False
+
     def each(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
         """Do `work` for each job, and give the results as they come. After a stop, no more is begun."""
 
@@ -62,7 +66,7 @@ class Runner(ABC):
 
 
 class LocalRunner(Runner):
-    """Each job has its GPUs to itself. On a CPU, jobs take turns, unless they only replay."""
+    """Each job has its GPUs to itself. On a CPU, jobs take turns, unless they only replay or are marked to share it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,7 +77,14 @@ class LocalRunner(Runner):
     def slots(self, jobs: Sequence[Job]) -> int:
         if all(map(self._spreads, jobs)):
             return len(self._gpus)
-        return min(environment.cores(), _MAX_REPLAYS) if all(job.replay_only for job in jobs) else 1
+        if all(job.replay_only for job in jobs):
+            return min(environment.cores(), _MAX_REPLAYS)
+        # Each keeps all its threads, so that it computes the same numbers as it does alone.
+        return 2 if all(job.shares_cpu for job in jobs) else 1
+
+    def can_share_cpu(self, jobs: Sequence[Job]) -> bool:
+        on_cpu = all(job.device == "cpu" or (job.device == "auto" and not self._gpus) for job in jobs)
+        return on_cpu and environment.cores() > 1 and self.slots(jobs) == 1
 
     def run(self, job: Job, progress: Callable[[str], None]) -> RunRecord:
         if job.gpus > 1 and job.device != "cpu" and not (self._spreads(job) and job.gpus <= len(self._gpus)):

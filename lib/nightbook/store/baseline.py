@@ -53,6 +53,7 @@ class RunsBaseline(Provenance):
     gates: dict[str, StoredGate] | None = None  # None in files that do not say: there the run's own gates hold
     precision: str = ""  # at which it holds; empty in files that do not say
     loss: str = ""  # the curve that gates, where its name does not say
+    seconds: float | None = None  # that the longest run took. It gates nothing, and only helps to plan a night
     runs: Annotated[list[StoredRun], Field(min_length=1)]
 
     def values(self, metric: str) -> list[float]:

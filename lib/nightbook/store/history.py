@@ -120,6 +120,8 @@ class History:
             else:  # the number of a run that was forgotten is given again
                 change.execute("DELETE FROM details WHERE run = ?", (run,))
             for name, metric in record.metrics.items():
+                if metric.kind == "speed" and record.shared_cpu:
+                    continue
                 scope = record.speed_key if metric.kind == "speed" else record.precision
                 fields = (*key, metric.kind, name, scope)
                 change.execute("INSERT OR IGNORE INTO series VALUES (NULL, ?, ?, ?, ?, ?, ?, 0)", fields)

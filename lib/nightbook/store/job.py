@@ -36,6 +36,7 @@ class Job(Model):
     deadline: float = DEADLINE
     python: str = sys.executable
     gpus: int = 1
+    shares_cpu: bool = False  # another job runs beside it
     overridden: bool = False  # the user changed a parameter of the profile
     overrides: dict[str, str] = {}  # as they were given with -p
     options: list[str] = []  # the other options of the command that bear on the run

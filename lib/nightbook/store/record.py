@@ -139,6 +139,7 @@ class RunRecord(Document):
     confirm: bool = True
     chance_loss: float | None = None
     load: Load | None = None
+    shared_cpu: bool = False  # another job ran beside it, so its times go into no baseline and no history
     metrics: dict[str, Metric] = {}
     expectations: dict[str, Expectation] = {}
     curves: dict[str, Curve] = {}

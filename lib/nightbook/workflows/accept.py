@@ -59,7 +59,8 @@ def accept_nights(
             storing.require_known(suite, recipe, profile)
             paths = (out / night / recipe / RECORD_FILE for night in past.passing_nights(recipe, profile))
             found = (files.read(path, RunRecord) for path in paths if path.exists())
-            records = _in_order(islice((record for record in found if "speed" in record.kinds), count))
+            timed = (record for record in found if "speed" in record.kinds and not record.shared_cpu)
+            records = _in_order(islice(timed, count))
             if len(records) < count:
                 notes.append(f"{recipe} has {len(records)} passing nights in {out}, and not {count}.")
             if records:
@@ -94,5 +95,6 @@ def _in_order(records: Iterable[RunRecord]) -> list[RunRecord]:
 def _applied(changes: Sequence[storing.Change], notes: Sequence[str] = ()) -> list[str]:
     remarks = [*notes, *(change.refusal for change in changes if change.refusal)]
     if not any(change.documents or change.obsolete for change in changes):
+        remarks += [note for change in changes for note in change.notes]
         raise NightbookError(" ".join(remarks) or "These runs have nothing new to store. Give a whole run.")
     return [line for change in changes for line in change.apply()] + remarks

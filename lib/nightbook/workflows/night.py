@@ -1,7 +1,7 @@
 """A night: every recipe, the reports of them all, and the history."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -20,7 +20,7 @@ from nightbook.store.known import KnownFailure
 from nightbook.store.record import RunRecord
 from nightbook.store.suite import QUICK
 from nightbook.store.summary import SUMMARY_FILE, RecipeVerdict, Summary, worst
-from nightbook.workflows import digests, folders, plan
+from nightbook.workflows import digests, folders, plan, schedule
 from nightbook.workflows.judging import Watcher, run_and_judge, unjudged, write_report
 from nightbook.workflows.recall import Recalled, recall
 
@@ -31,6 +31,8 @@ GONE = "It was part of this night, and its notebook or profile is gone. Restore 
 _SPARE_DAYS = 30  # for which code outlasts its nights: the last green one may be gone
 _FEW = 20  # recipes
 _PAUSE = 20  # times as long as writing the pages took
+
+_Judged = tuple[RecipeVerdict, RunRecord | None, Recalled]
 
 
 def begin(request: plan.Request) -> Path:
@@ -122,7 +124,7 @@ class _Night:
         jobs = self._prepare(planned, earlier)
         for job in (job for job in jobs if job.recipe in earlier):
             self._use_history(methodcaller("forget", self.folder.name, job.recipe))
-        for job, (verdict, record, recalled) in self.runner.each(partial(self._judge, listed), jobs):
+        for job, (verdict, record, recalled) in self._judge_all(listed, jobs):
             self.verdicts[job.recipe] = verdict
             if record:
                 entry = self.folder.name, record, verdict, job.overridden, self.part, recalled.standing
@@ -167,7 +169,21 @@ class _Night:
         self.next_publish = time.monotonic() + _PAUSE * (time.monotonic() - start) * (len(recipes) > _FEW)
         return secrets.without(summary)
 
-    def _judge(self, listed: Sequence[KnownFailure], job: Job) -> tuple[RecipeVerdict, RunRecord | None, Recalled]:
+    def _judge_all(self, listed: Sequence[KnownFailure], jobs: Sequence[Job]) -> Iterator[tuple[Job, _Judged]]:
+        """As they end. A recipe that may have failed because it shared the CPU is run again by itself."""
+        work, alone = partial(self._judge, listed), []
+        keeps_times = bool(set(self.kept) - {self.folder.name}) or "speed" in self.request.require
+        for job, judged in self.runner.each(work, schedule.arrange(jobs, self.runner, keeps_times=keeps_times)):
+            if (record := judged[1]) and schedule.may_have_suffered(job, record):
+                self.watcher.note(f"{job.recipe}: it lacked time or memory beside another recipe, so it runs again")
+                folders.clear(job.folder)
+                recipe_page.write_unrun(job.folder, self.verdicts[job.recipe])
+                alone.append(job.model_copy(update={"shares_cpu": False}))
+            else:
+                yield job, judged
+        yield from self.runner.each(work, alone)
+
+    def _judge(self, listed: Sequence[KnownFailure], job: Job) -> _Judged:
         try:
             verdict, record, stored = run_and_judge(job, self.request, listed, self.runner, self.watcher)
             recalled = self._recall(job, verdict, record)

@@ -13,6 +13,7 @@ from nightbook.checks import changes, curves, gates, sight
 from nightbook.checks.stats import MIN_RUNS
 from nightbook.checks.traces import first_change
 from nightbook.checks.verdict import judge
+from nightbook.checks.wording import command
 from nightbook.errors import NightbookError, RunFailed, Unreplayable, UsageError, unknown
 from nightbook.store import baseline, files, known, sources
 from nightbook.store.baseline import Baseline, Provenance, ReplayBaseline, RunsBaseline, StoredGate, StoredRun
@@ -118,7 +119,14 @@ def prepare(
     for kind in ("quality", "speed"):
         by_path: dict[Path, list[RunRecord]] = {}
         for record in records:
-            if kind in kinds and kind in record.kinds and record.trained:
+            if kind not in kinds or kind not in record.kinds or not record.trained:
+                continue
+            if kind == "speed" and record.shared_cpu:
+                change.notes.append(
+                    f"The times of {record.recipe} were not stored, because another recipe ran beside it. "
+                    f"To measure them: {command('record', record, '--checks', 'speed')}"
+                )
+            else:
                 by_path.setdefault(baseline.path_of(change.folder, kind, record), []).append(record)
         for path, alike in by_path.items():
             _add_runs(change, path, kind, alike, provenance, add)
@@ -179,6 +187,7 @@ def _add_runs(
     asked = gates.required(last, kind, before) if before else _gates_of(records, kind)
     stored.gates = {name: gate for name, gate in asked.items() if stored.values(name)}
     stored.precision = last.precision
+    stored.seconds = round(max(record.seconds for record in records), 1)
     stored.loss = (before.loss_name if before else last.loss_name if kind == "quality" else "") or ""
     change.documents[path] = stored
     change.notes += [f"Warning for {last.recipe}: {line}" for line in sight.warnings(last, kind, stored)]
