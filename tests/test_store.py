@@ -10,9 +10,11 @@ from support import ROOT, record
 from nightbook.errors import NightbookError, UsageError
 from nightbook.store import files, journal, known
 from nightbook.store.baseline import ReplayBaseline, RunsBaseline
+from nightbook.store.job import Job
 from nightbook.store.record import RunRecord
 from nightbook.store.secrets import Redactor
 from nightbook.store.suite import Suite
+from nightbook.workflows import baselining
 
 
 @given(st.lists(st.floats(), max_size=20), st.text(st.characters(codec="utf-8")))
@@ -136,3 +138,33 @@ def test_code_that_only_looks_like_a_secret_stays():
     header = f"Bearer {token}"; token = os.environ["HF_TOKEN"]
     print("task-Of-the-day-with-a-very-long-name-1234567890")"""
     assert Redactor()(code) == code
+
+
+@pytest.mark.parametrize("tolerance", [None, "NaN", "Infinity", -1e-9])
+@pytest.mark.parametrize("place", ["trace", "later"])
+def test_a_trace_whose_tolerances_were_edited_away_is_refused(tmp_path, tolerance, place):
+    stored = json.loads((ROOT / "baselines/ptb_lm/quick/replay.json").read_text())
+    edited = json.loads(json.dumps(stored["trace"]))
+    for section in edited["sections"]:
+        for entry in section["entries"].values():
+            entry[2] = tolerance
+    (tmp_path / "replay.json").write_text(json.dumps(stored | {place: edited if place == "trace" else [edited]}))
+    with pytest.raises(NightbookError, match=f"damaged at {place}.*tolerance.*Restore it"):
+        files.read(tmp_path / "replay.json", ReplayBaseline)
+
+
+def test_the_format_of_known_failures_may_be_in_quotes(project):
+    project.write("known_failures.yaml", 'format: "1"\nfailures: []\n')
+    assert known.load(Suite(project.root)) == []
+    project.write("known_failures.yaml", 'format: "2"\nfailures: []\n')
+    with pytest.raises(UsageError, match="has format 2; this release reads 1"):
+        known.load(Suite(project.root))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "runs"),
+    [("replay", 1), ("replay audit", 1), ("health replay parity same", 1), ("replay quality", 10), ("speed", 10)],
+)
+def test_only_quality_and_speed_are_recorded_with_many_seeds(tmp_path, kinds, runs):
+    jobs = baselining.seed_jobs(Job(suite=tmp_path, recipe="toy", folder=tmp_path, kinds=kinds.split()), tmp_path, 10)
+    assert (len(jobs), jobs[0].kinds, jobs[0].calibrate) == (runs, kinds.split(), True)

@@ -80,11 +80,14 @@ def _in_evaluation(step: Sequence[Pair]) -> Pair | None:
 
 
 def matched(stored: Sequence[Trace], found: Sequence[Trace]) -> list[tuple[Trace | None, Trace | None]]:
-    """Each stored trace with the run's own, then the run's new ones. Values decide first, then names, then order."""
+    """Each stored trace with the run's own, then the run's new ones. Values decide first, then names, then the first
+    weights, then order.
+    """
     rules: list[Callable[[Trace, Trace], bool]] = [
         lambda one, other: one.name == other.name and not first_difference(one, other),
         lambda one, other: one.name != other.name and not first_difference(one, other),
         lambda one, other: one.name == other.name,
+        lambda one, other: not (moved := first_difference(one, other)) or moved.phase != "initialisation",
         lambda one, other: True,
     ]
     partners: dict[int, Trace] = {}

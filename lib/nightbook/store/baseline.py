@@ -1,11 +1,12 @@
 """Baselines: what accepted runs measured, in `baselines/<recipe>/<profile>/`."""
 
+import math
 from dataclasses import dataclass
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, FiniteFloat
+from pydantic import AfterValidator, Field, FiniteFloat
 
 from nightbook.machine.facts import Environment, Load
 from nightbook.store import files, roles
@@ -76,12 +77,26 @@ class RunsBaseline(Provenance):
         return all(run.source for run in self.runs)
 
 
+def _able_to_fail(trace: Trace) -> Trace:
+    """Recording gives no other trace, so this one was edited."""
+    if trace.size and trace.unchecked == trace.size:
+        raise ValueError("no tensor has a tolerance")
+    for section in trace.sections:
+        for name, (norm, _, tolerance) in section.entries.items():
+            if tolerance is not None and math.isfinite(norm) and not 0 <= tolerance < math.inf:
+                raise ValueError(f"the tolerance of {name} at step {section.step} is {tolerance}")
+    return trace
+
+
+StoredTrace = Annotated[Trace, AfterValidator(_able_to_fail)]
+
+
 class ReplayBaseline(Provenance):
     """Its format is the method of its traces, since a release that lacks that method must not judge by them."""
 
     NEWEST: ClassVar[int] = METHOD
-    trace: Trace  # the first
-    later: list[Trace] = []
+    trace: StoredTrace  # the first
+    later: list[StoredTrace] = []
 
     @property
     def traces(self) -> list[Trace]:

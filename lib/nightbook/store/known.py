@@ -49,7 +49,7 @@ def _listed(path: Path) -> list[Any]:
     except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{path} is not valid YAML. Put text that has a colon in quotes. {error}") from error
     if isinstance(content, dict) and "failures" in content:
-        if content.get("format", FORMAT) != FORMAT:
+        if str(content.get("format", FORMAT)) != str(FORMAT):
             raise UsageError(f"{path} has format {content['format']}; this release reads {FORMAT}. Upgrade Nightbook.")
         content = content["failures"] or []
     if not isinstance(content, list):

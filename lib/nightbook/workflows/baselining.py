@@ -36,7 +36,8 @@ def record_baselines(
 
 def seed_jobs(job: Job, folder: Path, runs: int) -> list[Job]:
     """The runs that make a baseline."""
-    runs = 1 if job.replay_only else runs  # a trace does not depend on the seed
+    if not {"quality", "speed"} & set(job.kinds):  # the other kinds do not depend on the seed
+        runs = 1
     jobs = [plan.reseeded(job, job.seed + number, folder / f"seed-{job.seed + number}") for number in range(runs)]
     for number, seeded in enumerate(jobs):
         seeded.ignore_baselines, seeded.calibrate = True, number == 0
