@@ -1,6 +1,5 @@
 """`nightbook.start`: from a notebook's globals to a `Run`."""
 
-import os
 import sys
 from datetime import UTC, datetime
 from typing import Any
@@ -11,9 +10,9 @@ from nightbook.api import hosts, parameters
 from nightbook.api.backend import Backend
 from nightbook.api.run import Run
 from nightbook.errors import UsageError, unknown
+from nightbook.store import secrets
 from nightbook.store.job import Job, current_job
-from nightbook.store.record import RunRecord, new_id
-from nightbook.store.secrets import Redactor
+from nightbook.store.record import new_id
 from nightbook.store.suite import Suite
 
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
@@ -41,24 +40,10 @@ def start(name: str, *, precision: str | None = None, chance_loss: float | None 
     sys.path += [str(folder) for folder in suite.code_folders() if str(folder) not in sys.path]
     shell = get_ipython()
     namespace = shell.user_ns if shell else sys._getframe(1).f_globals  # plain Python has no cells
-    values, started = parameters.read(suite.defaults(name), namespace, name), datetime.now(UTC)
-    run_id = new_id(started)
+    values, run_id = parameters.read(suite.defaults(name), namespace, name), new_id(datetime.now(UTC))
     job, notes = (given, []) if given else _own_job(suite, name, run_id, values)
-    hide = Redactor(os.environ, values)
-    record = RunRecord(
-        id=run_id,
-        recipe=name,
-        profile=job.profile,
-        seed=job.seed,
-        started=started,
-        parameters=values,
-        overrides=hide(job.overrides),
-        options=hide(job.options),
-        notes=hide(notes),
-        kinds=job.kinds,
-        confirm=confirm,
-        chance_loss=chance_loss,
-    )
+    record = job.new_record(values, id=run_id, confirm=confirm, chance_loss=chance_loss)
+    record.notes = secrets.known()(notes)
     for note in record.notes:
         print(note, file=sys.stderr)
     host, backend = hosts.around(job, namespace, given is not None), Backend(record, job.device, precision)

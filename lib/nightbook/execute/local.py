@@ -20,7 +20,7 @@ from nightbook.machine import modules, threads
 from nightbook.machine.processes import descendants, kill_marked, mark_of
 from nightbook.store import files, journal, notebooks, secrets
 from nightbook.store.job import ERROR_FILE, JOB_VARIABLE, NOTEBOOK_FILE, PROGRESS_FILE, Job
-from nightbook.store.record import RECORD_FILE, RunRecord, new_id
+from nightbook.store.record import RECORD_FILE, RunRecord
 from nightbook.store.sources import Sources
 from nightbook.store.suite import Suite
 
@@ -46,16 +46,14 @@ def run(
     A stop gives it the error `INTERRUPTED`.
     """
     job.folder.mkdir(parents=True, exist_ok=True)
-    started = datetime.now(UTC)
+    started, environment = datetime.now(UTC), {**_environment(job), **(variables or {})}
     with (job.folder / LOG_FILE).open("wb") as log:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "nightbook.execute"],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=subprocess.STDOUT,
-            env={
-                name: value for name, value in {**_environment(job), **(variables or {})}.items() if value is not None
-            },
+            env={name: value for name, value in environment.items() if value is not None},
             start_new_session=True,
         )
     seen: set[psutil.Process] = set()
@@ -144,17 +142,7 @@ def _note_crash(job: Job, record: RunRecord) -> None:
 def _final_record(job: Job, started: datetime, error: str) -> RunRecord:
     """What the notebook recorded, with how it ended. The executed notebook is never asked: it can look fine."""
     hide, path = job.redactor(), job.folder / RECORD_FILE
-    record = RunRecord(
-        id=new_id(started),
-        recipe=job.recipe,
-        profile=job.profile,
-        seed=job.seed,
-        started=started,
-        parameters=hide(job.model_dump(mode="json")["parameters"]),
-        overrides=hide(job.overrides),
-        options=hide(job.options),
-        kinds=job.kinds,
-    )
+    record = job.new_record(hide(job.model_dump(mode="json")["parameters"]), started=started)
     try:
         record = files.read(path, RunRecord) if path.exists() else record
     except NightbookError as unreadable:

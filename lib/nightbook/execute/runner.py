@@ -92,9 +92,7 @@ class LocalRunner(Runner):
             why = f"It asks for {job.gpus} GPUs, and can have {free}. Lower its gpus, or run it with --device cpu."
             return local.refused(job, why)
         if not self._spreads(job):
-            threads: dict[str, str] = (
-                {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")} if job.replay_only else {}
-            )
+            threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")} if job.replay_only else None
             return local.run(job, progress, self.stop, threads)
         with self._taking(job.gpus) as taken:
             # Numbers that the user gave keep their meaning. Ours are the driver's.

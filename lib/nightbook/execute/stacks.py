@@ -27,7 +27,6 @@ def in_log(text: str) -> str:
     for frames in reversed(_THREAD.findall(text)):
         lines = frames.splitlines()[::-1]
         if cells := [place for place, line in enumerate(lines) if _CELL.search(line)]:
-            return "\n".join(_CELL.sub("A cell", line.strip()) for line in lines[cells[0] :]).replace(
-                "A cell", "This cell", 1
-            )
+            stack = "\n".join(_CELL.sub("A cell", line.strip()) for line in lines[cells[0] :])
+            return stack.replace("A cell", "This cell", 1)
     return ""

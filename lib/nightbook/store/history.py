@@ -57,7 +57,7 @@ class Series(NamedTuple):
 
     @property
     def size(self) -> str:
-        nights = f"{len(self.values)} night{'s' * (len(self.values) != 1)}"
+        nights = "1 night" if len(self.values) == 1 else f"{len(self.values)} nights"
         return f"{nights} of only some recipes or checks" if self.partial else nights
 
 

@@ -11,7 +11,7 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer, model_vali
 from nightbook.errors import UsageError
 from nightbook.store import secrets, values
 from nightbook.store.files import Model
-from nightbook.store.record import FURTHER_KINDS, KINDS, Kind
+from nightbook.store.record import FURTHER_KINDS, KINDS, Kind, RunRecord
 from nightbook.store.secrets import Redactor
 from nightbook.store.suite import Suite
 
@@ -66,6 +66,14 @@ class Job(Model):
     @property
     def replay_only(self) -> bool:
         return "replay" in self.kinds and set(self.kinds) <= {"health", "replay"}
+
+    def new_record(self, parameters: dict[str, Any], **fields: Any) -> RunRecord:
+        """The record with which a run of this job begins."""
+        secrets.note(parameters)
+        told = secrets.known()({"overrides": self.overrides, "options": self.options})
+        return RunRecord.begin(
+            self.recipe, self.profile, self.seed, parameters=parameters, kinds=self.kinds, **told | fields
+        )
 
     def redactor(self) -> Redactor:
         """For all that the job writes. A secret may also stand in the notebook."""

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Literal, get_args
 
 from nightbook.machine.facts import Environment, Load
@@ -160,6 +160,13 @@ class RunRecord(Document):
     stack: str = ""  # where it was, if it died or ran out of time
     test: str = ""  # what pytest needs to select it, if it is a test and no notebook
     origins: dict[str, str] = {}  # the file of each module that the job was asked to watch
+
+    @classmethod
+    def begin(cls, recipe: str, profile: str, seed: int = 0, **fields: Any) -> "RunRecord":
+        """A new record. Unless `fields` say otherwise, it starts now and has a fresh id."""
+        started = fields.setdefault("started", datetime.now(UTC))
+        fields.setdefault("id", new_id(started))
+        return cls(recipe=recipe, profile=profile, seed=seed, **fields)
 
     def facts(self) -> dict[str, str]:
         """What the run was made with, by name."""

@@ -84,6 +84,9 @@ class Suite:
     def profiles(self, recipe: str) -> list[str]:
         return [QUICK, *sorted({path.parent.name for path in self.profile_files(recipe)} - {QUICK})]
 
+    def with_profile(self, profile: str) -> list[str]:
+        return [name for name in self.recipes() if profile in self.profiles(name)]
+
     def profile_files(self, recipe: str = "") -> list[Path]:
         """Those of one recipe, or of all."""
         found = (self.root / "notebooks" / "profiles").glob(f"*/{glob.escape(recipe) or '[!.]*'}.*")

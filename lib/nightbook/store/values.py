@@ -84,7 +84,8 @@ def source(value: Any) -> str:
         return "{" + ", ".join(f"{source(key)}: {source(item)}" for key, item in value.items()) + "}"
     if isinstance(value, _SEQUENCES) and value:
         ends = "[]" if isinstance(value, list) else "{}" if isinstance(value, set) else "()"
-        return ends[0] + ", ".join(map(source, value)) + "," * (ends == "()" and len(value) == 1) + ends[1]
+        comma = "," if ends == "()" and len(value) == 1 else ""
+        return ends[0] + ", ".join(map(source, value)) + comma + ends[1]
     return repr(value if isinstance(value, (str, bytes, int, float, type(None), *_SEQUENCES)) else str(value))
 
 

@@ -1,1 +1,4 @@
 """Nightbook inside pytest."""
+
+FIXTURE = "nightbook"
+TRIAL = "_nightbook_trial"  # the attribute of a test item while it runs

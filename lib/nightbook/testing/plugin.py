@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from nightbook.testing import FIXTURE, TRIAL
+
 if TYPE_CHECKING:
     from nightbook.api.run import Run
-
-FIXTURE = "nightbook"
-TRIAL = "_nightbook_trial"  # the attribute of a test item while it runs
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

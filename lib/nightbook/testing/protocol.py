@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 from _pytest.runner import call_and_report
 
-from nightbook.testing.plugin import TRIAL
+from nightbook.testing import TRIAL
 from nightbook.testing.trial import Trial
 
 
@@ -30,7 +30,8 @@ def run(item: Any, following: pytest.Item | None) -> None:
             following = None
         # Between the runs, the fixtures of the class, the module and the session stay.
         teardown = call_and_report(item, "teardown", log=False, nextitem=item.parent if again else following)
-        broken += [teardown] * teardown.failed
+        if teardown.failed:
+            broken.append(teardown)
     if reports[-1].failed and trial.aside:
         reports[-1].sections.append(("nightbook", trial.aside))
     for report in [*reports, next(iter(broken), teardown)]:

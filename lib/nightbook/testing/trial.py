@@ -1,7 +1,6 @@
 """The runs of one test: one and its confirmation, or the seeds of a baseline."""
 
 from collections.abc import Generator
-from datetime import UTC, datetime
 from typing import Any
 
 import pytest
@@ -11,7 +10,6 @@ from nightbook.api.hosts import Host
 from nightbook.api.parameters import plain
 from nightbook.api.run import Run
 from nightbook.api.start import require_precision
-from nightbook.checks.verdict import judge
 from nightbook.checks.wording import command
 from nightbook.errors import NightbookError, RunFailed, unknown
 from nightbook.machine import modules
@@ -19,13 +17,12 @@ from nightbook.report import recipe_page, text
 from nightbook.store import baseline, files, secrets, sources
 from nightbook.store.baseline import Baseline
 from nightbook.store.job import Job
-from nightbook.store.record import KINDS, RECORD_FILE, Kind, RunRecord, new_id
+from nightbook.store.record import KINDS, RECORD_FILE, Kind, RunRecord
 from nightbook.store.sources import Sources
 from nightbook.store.suite import QUICK
-from nightbook.testing import places
-from nightbook.testing.plugin import FIXTURE
+from nightbook.testing import FIXTURE, places
 from nightbook.workflows import baselining, folders, storing
-from nightbook.workflows.judging import confirmation_jobs, write_report
+from nightbook.workflows.judging import confirmed_verdict, write_report
 
 Runs = Generator[Job, RunRecord, None]  # asks for a job, and is sent its record
 _OPTIONS = ("precision", "chance_loss", "confirm")
@@ -61,17 +58,11 @@ class Trial:
             folders.clear(self._job.folder)
             files.write_text(self._suite.runs / places.FOLDER / ".gitignore", "*\n")
             self._job, self._begun = next(self._runs), True
-        job, started = self._job, datetime.now(UTC)
-        record = RunRecord(
-            id=new_id(started),
-            recipe=job.recipe,
-            profile=QUICK,
-            seed=job.seed,
-            started=started,
-            parameters=plain(getattr(getattr(self._item, "callspec", None), "params", {})),
+        job = self._job
+        record = job.new_record(
+            plain(getattr(getattr(self._item, "callspec", None), "params", {})),
             options=[] if job.device == "auto" else ["--nightbook-device", job.device],
             test=places.selector_of(self._item),
-            kinds=job.kinds,
             confirm=options.get("confirm", True),
             chance_loss=options.get("chance_loss"),
         )
@@ -92,6 +83,10 @@ class Trial:
         try:
             run.finish()
             self._job, self.again = self._runs.send(run.record), True
+            if self._option("nightbook_record"):
+                self.aside = f"This is the run with seed {self._job.seed}. Nothing was stored."
+            else:
+                self.aside = f"The first run was in doubt. This is its repeat with seed {self._job.seed}."
         except StopIteration:
             pass
         except NightbookError as error:
@@ -121,13 +116,7 @@ class Trial:
         files.write(job.folder / RECORD_FILE, record)
         # These baselines hold on any machine, so a test that lacks one has simply not been recorded.
         missing = [kind for kind in ("replay", "quality") if kind in record.kinds and not getattr(stored, kind)]
-        repeats: list[RunRecord] = []
-        verdict = judge(record, stored)
-        while record.confirm and (jobs := confirmation_jobs(job, verdict, stored, repeats)):
-            for again in jobs:
-                self.aside = f"The first run was in doubt. This is its repeat with seed {again.seed}."
-                repeats.append((yield again))
-            verdict = judge(record, stored, repeats)
+        verdict = yield from confirmed_verdict(job, record, stored)
         verdict.name = self._item.name
         if verdict.verdict in ("failed", "error"):
             write_report(job, verdict, record, stored, {})
@@ -143,21 +132,11 @@ class Trial:
         first, *_ = baselining.seed_jobs(job, job.folder, 1)
         records = [(yield first)]
         storing.require_healthy(records[0], ())
-        kinds = _kinds(records[0], Baseline())
-        count = self._option("nightbook_runs") if {"quality", "speed"} & set(kinds) else 1
-        for seeded in baselining.seed_jobs(job.model_copy(update={"kinds": kinds}), job.folder, count)[1:]:
-            self.aside = f"This is the run with seed {seeded.seed}. Nothing was stored."
+        job = job.model_copy(update={"kinds": _kinds(records[0], Baseline())})
+        for seeded in baselining.seed_jobs(job, job.folder, self._option("nightbook_runs"))[1:]:
             records.append((yield seeded))
             storing.require_healthy(records[-1], ())
-        with storing.lock(self._suite):
-            reason, code = self._option("nightbook_reason"), [self._suite.runs / places.FOLDER]
-            change = storing.prepare(self._suite, records, kinds, reason, add=False, code=code)
-            unused = (baseline.path_of(change.folder, k, records[0]) for k in baselining.STORED_KINDS if k not in kinds)
-            change.obsolete += [path for path in unused if path.exists()]
-            for line in change.apply():
-                self._note(line)
-        if change.refusal:
-            raise NightbookError(change.refusal)
+        baselining.store(job, records, self._option("nightbook_reason"), self._note, drop_others=True)
 
     def _note(self, line: str) -> None:
         self._item.user_properties.append((FIXTURE, line))

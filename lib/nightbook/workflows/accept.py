@@ -54,8 +54,10 @@ def accept_nights(
     and do not replace it.
     """
     changes, notes = [], []
+    speed = [kind for kind in kinds if kind == "speed"]
+    quality = [kind for kind in kinds if kind == "quality"]
     with history.opened(out) as past, storing.lock(suite):
-        for recipe in recipes or [name for name in suite.recipes() if profile in suite.profiles(name)]:
+        for recipe in recipes or suite.with_profile(profile):
             storing.require_known(suite, recipe, profile)
             paths = (out / night / recipe / RECORD_FILE for night in past.passing_nights(recipe, profile))
             found = (files.read(path, RunRecord) for path in paths if path.exists())
@@ -64,15 +66,13 @@ def accept_nights(
             if len(records) < count:
                 notes.append(f"{recipe} has {len(records)} passing nights in {out}, and not {count}.")
             if records:
-                changes.append(storing.prepare(suite, records, [k for k in kinds if k == "speed"], reason, add, [out]))
+                changes.append(storing.prepare(suite, records, speed, reason, add, [out]))
                 stored = baseline.load(suite.baselines(recipe, profile), records[-1]).quality
                 failures = [_failure(suite, record, ["quality"]) for record in records]
                 notes += [f"{line} It was left out of quality." for line in failures if line]
                 sound = [record for record, failure in zip(records, failures, strict=True) if not failure]
                 if sound and not (stored and stored.published):
-                    changes.append(
-                        storing.prepare(suite, sound, [k for k in kinds if k == "quality"], reason, True, [out])
-                    )
+                    changes.append(storing.prepare(suite, sound, quality, reason, True, [out]))
         return _applied(changes, notes)
 
 

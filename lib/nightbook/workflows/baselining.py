@@ -1,17 +1,17 @@
 """Recording baselines: run several seeds of each recipe, and store them."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nightbook.errors import NightbookError, UsageError
 from nightbook.execute.runner import Runner
-from nightbook.store import known
+from nightbook.store import baseline, known
+from nightbook.store.baseline import STORED_KINDS
 from nightbook.store.job import Job
 from nightbook.store.record import FURTHER_KINDS, RunRecord
 from nightbook.store.suite import Suite
 from nightbook.workflows import folders, plan, storing
 from nightbook.workflows.judging import Watcher, execute
-
-STORED_KINDS = ("replay", "quality", "speed")
 
 
 def record_baselines(
@@ -26,7 +26,8 @@ def record_baselines(
         try:
             if not isinstance(item, Job):
                 raise NightbookError(item[1])
-            _store(item, _run_seeds(item, folder / item.recipe, runs, runner, watcher), request, reason, watcher)
+            records = _run_seeds(item, folder / item.recipe, runs, runner, watcher)
+            _require_stored(item, records[0], store(item, records, reason, watcher.note), request)
         except NightbookError as error:
             errors.append(error)
         if runner.stop.is_set():
@@ -70,16 +71,27 @@ def _run_seeds(job: Job, folder: Path, runs: int, runner: Runner, watcher: Watch
     return sorted(records, key=lambda found: found.seed)
 
 
-def _store(job: Job, records: list[RunRecord], request: plan.Request, reason: str, watcher: Watcher) -> None:
-    with storing.lock(request.suite):
-        change = storing.prepare(request.suite, records, job.kinds, reason, add=False, code=[request.out])
+def store(
+    job: Job, records: Sequence[RunRecord], reason: str, note: Callable[[str], None], *, drop_others: bool = False
+) -> storing.Change:
+    """Replace the baselines of the job's kinds of check. `drop_others` also removes those of the other kinds."""
+    suite, code = Suite(job.suite), [job.sources.parent] if job.sources else []
+    with storing.lock(suite):
+        change = storing.prepare(suite, records, job.kinds, reason, add=False, code=code)
+        for kind in STORED_KINDS:
+            if drop_others and kind not in job.kinds:
+                change.drop(baseline.path_of(change.folder, kind, records[0]))
         for line in change.apply():
-            watcher.note(line)
+            note(line)
     if change.refusal:
         raise NightbookError(change.refusal)
+    return change
+
+
+def _require_stored(job: Job, first: RunRecord, change: storing.Change, request: plan.Request) -> None:
     stored = {path.stem.partition("-")[0] for path in change.documents}
     if missing := [kind for kind in request.require if kind in STORED_KINDS and kind not in stored]:
         raise NightbookError(f"{missing[0]} is required, but {job.recipe} measured nothing of that kind.")
     if request.recipes and not (stored or change.obsolete):
-        why = records[0].replay_absent or "Call run.replay or run.result."
+        why = first.replay_absent or "Call run.replay or run.result."
         raise NightbookError(f"{job.recipe} measured nothing of those kinds to store. {why}")

@@ -68,11 +68,9 @@ def by_running(
 
 
 def _by_recipe(path: Path) -> dict[str, list[RunRecord]]:
-    records = (
-        runs.load(path) if (runs.holds_records if path.is_dir() else runs.is_record)(path) else [read_log(path).record]
-    )
+    ours = runs.holds_records(path) if path.is_dir() else runs.is_record(path)
     groups: dict[str, list[RunRecord]] = {}
-    for record in records:
+    for record in runs.load(path) if ours else [read_log(path).record]:
         groups.setdefault(record.recipe, []).append(record)
     return groups
 

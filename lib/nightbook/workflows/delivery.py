@@ -20,7 +20,7 @@ def send(service: Any, title: str, body: str, last_line: str, mood: str, pages: 
     whole = f"{body}\n\n{last_line}".strip()
 
     def deliver() -> None:
-        tries = [[page.as_uri() for page in pages]] * bool(pages and service[0].attachment_support) + [None]
+        tries = [[page.as_uri() for page in pages], None] if pages and service[0].attachment_support else [None]
         # A message without its reports is better than none.
         if not any(service.notify(whole, title, notify_type=mood, body_format="text", attach=one) for one in tries):
             raise OSError

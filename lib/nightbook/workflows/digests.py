@@ -23,10 +23,8 @@ def of_recipes(suite: Suite, out: Path, recipes: Iterable[str]) -> dict[str, str
     own = {name: hashlib.sha256() for name in recipes}
     installed = sorted(path.name for folder in sys.path for path in Path(folder).glob("*.dist-info"))
     checkouts = {name: commit for name, commit in commits(suite.root).items() if name != "suite"}
-    shared, known = (
-        hashlib.sha256(repr((installed, checkouts)).encode()),
-        {suite.notebook(name) for name in suite.recipes()},
-    )
+    shared = hashlib.sha256(repr((installed, checkouts)).encode())
+    known = {suite.notebook(name) for name in suite.recipes()}
     names = {path.stem for path in known}
     for path in _code_files(suite.root, out.resolve()):
         owner = path.stem if path in known else _owner(path.relative_to(suite.root), names)

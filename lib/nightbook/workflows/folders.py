@@ -1,22 +1,20 @@
 """The nights' folders: one at a time, the link to the latest, resuming, and pruning."""
 
-import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from nightbook.errors import NightbookError, UsageError
-from nightbook.store import files
+from nightbook.store import files, secrets
 from nightbook.store.files import Document
 from nightbook.store.record import Kind
-from nightbook.store.secrets import Redactor
 from nightbook.store.summary import SUMMARY_FILE, Summary
 from nightbook.workflows.plan import Request, part_of
 
@@ -37,7 +35,8 @@ class Asked(Document):
 
     @classmethod
     def of(cls, request: Request) -> "Asked":
-        hide = Redactor(os.environ, request.parameters)
+        secrets.note(request.parameters)
+        hide = secrets.known()
         return Asked(**{name: hide(getattr(request, name)) for name in Asked.model_fields if name != "format"})
 
 
@@ -69,8 +68,11 @@ def only_night(out: Path) -> Iterator[None]:
 def new(out: Path, prefix: str = "") -> Path:
     """A fresh folder in `out`, named after the time."""
     stem = f"{prefix}{datetime.now():%Y-%m-%d_%H%M%S}"
-    names = (stem if attempt == 1 else f"{stem}_{attempt}" for attempt in count(1))
-    return next(folder for name in names if _make(folder := out.absolute() / name, exist_ok=False))
+    return next(folder for folder in _numbered(out, stem) if _make(folder, exist_ok=False))
+
+
+def _numbered(out: Path, stem: str) -> Iterator[Path]:
+    return (out.absolute() / (stem if number == 1 else f"{stem}_{number}") for number in count(1))
 
 
 def begin(request: Request) -> Path:
@@ -97,8 +99,7 @@ def retire_latest(out: Path) -> None:
     """Remove the link, which takes no space. A copy in its place, as in an unzipped archive, is moved aside."""
     latest = out.absolute() / LATEST
     if latest.is_dir() and not latest.is_symlink():
-        names = (latest.with_name(f"{LATEST}_copy{f'_{number}' * (number > 1)}") for number in count(1))
-        latest.rename(next(name for name in names if not name.exists()))
+        latest.rename(next(path for path in _numbered(out, f"{LATEST}_copy") if not path.exists()))
     latest.unlink(missing_ok=True)
 
 
@@ -127,7 +128,7 @@ def unfinished(request: Request) -> tuple[Path, Request, Summary]:
     for name, value in stored.items():
         if typed[name] not in (value, unset[name]):
             raise UsageError(f"The night {folder.name} ran with {name} {value}. Give the same, or only --resume.")
-    if Redactor.was_applied(asked.parameters) and not request.parameters:
+    if secrets.Redactor.was_applied(asked.parameters) and not request.parameters:
         raise UsageError(
             f"The night {folder.name} had a secret parameter, which is not kept. Give its -p options again."
         )
@@ -148,7 +149,10 @@ def previous(folder: Path, partial: bool) -> str:
 
 
 def begun(folder: Path) -> float:
-    return _started(folder).timestamp()
+    """A night's name is in local time, which can go back, so its summary is asked."""
+    with suppress(NightbookError):
+        return files.read(folder / SUMMARY_FILE, Summary).started.timestamp()
+    return 0.0
 
 
 def prune(out: Path, keep: int) -> None:
@@ -164,16 +168,10 @@ def prune(out: Path, keep: int) -> None:
 def _tickets(out: Path) -> dict[Path, Ticket]:
     found: dict[Path, Ticket] = {}
     for folder in out.iterdir():
-        with suppress(NightbookError):  # it is no night of ours, or is damaged, and is left alone
-            found |= {folder: files.read(folder / _TICKET_FILE, Ticket)} if _NIGHT.fullmatch(folder.name) else {}
+        if _NIGHT.fullmatch(folder.name):
+            with suppress(NightbookError):  # it is no night of ours, or is damaged, and is left alone
+                found[folder] = files.read(folder / _TICKET_FILE, Ticket)
     return found
-
-
-def _started(folder: Path) -> datetime:
-    """For nights with no number. Their names are in local time, which can go back."""
-    with suppress(NightbookError):
-        return files.read(folder / SUMMARY_FILE, Summary).started
-    return datetime.fromtimestamp(0, UTC)
 
 
 def _make(folder: Path, exist_ok: bool) -> bool:

@@ -28,10 +28,8 @@ def import_baseline(
     """All KPI files together are one run, and each log is one. Times count as those of this machine's `device`."""
     storing.require_known(suite, recipe, profile)
     found = [file for path in paths for file in _files(path)]
-    factors, logs = (
-        [path for path in found if kpi_files.is_factor_file(path)],
-        [p for p in found if not kpi_files.is_factor_file(p)],
-    )
+    factors = [path for path in found if kpi_files.is_factor_file(path)]
+    logs = [path for path in found if path not in factors]
     if factors and logs:
         raise UsageError(f"{factors[0].name} is a KPI file, and {logs[0].name} is not. Import one sort at a time.")
     change = storing.Change(suite.baselines(recipe, profile), suite.root / "baselines")
@@ -46,19 +44,15 @@ def import_baseline(
     for record in records:
         record.metrics = {name: record.metrics[name] for name in shared}
         record.environment.machine = environment.machine(device)
+    origins = ["Paddle's latest_kpis"] if factors else [path.name for path in logs]
     kind: Kind
     for kind in ("quality", "speed"):
         windows = storing.shared_windows(records) if kind == "quality" else {}
         runs = [storing.stored_run(record, kind, windows) for record in records]
-        for run, source in zip(
-            runs, ["Paddle's latest_kpis"] if factors else [path.name for path in logs], strict=True
-        ):
-            run.id, run.seed, run.day, run.source = (
-                source,
-                None,
-                None,
-                source if factors and kind == "quality" else None,
-            )
+        for run, source in zip(runs, origins, strict=True):
+            run.id, run.seed, run.day = source, None, None
+            if factors and kind == "quality":
+                run.source = source
         if runs[0].metrics or runs[0].curves:
             change.documents[baseline.path_of(change.folder, kind, records[0])] = RunsBaseline(
                 recorded=datetime.now(UTC).replace(microsecond=0),
@@ -86,7 +80,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _from_factors(paths: Sequence[Path], stated: Mapping[str, Better], notes: list[str]) -> RunRecord:
-    record, seen = RunRecord(id="", recipe="", profile="", seed=0, started=datetime.now(UTC)), set()
+    record, seen = RunRecord.begin(recipe="", profile=""), set()
     for path in paths:
         name, value = kpi_files.read_factor(path)
         if name in seen:

@@ -1,6 +1,6 @@
 """One recipe's part of a night: run it, confirm what is in doubt, and write its pages."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import count, islice
 from typing import Protocol
@@ -43,24 +43,42 @@ def run_and_judge(
     job: Job, request: plan.Request, listed: Sequence[KnownFailure], runner: Runner, watcher: Watcher
 ) -> tuple[RecipeVerdict, RunRecord, Baseline]:
     record = execute(job, job.recipe, runner, watcher)
-    repeats: list[RunRecord] = []
     try:
         stored = baseline.load(Suite(job.suite).baselines(job.recipe, job.profile), record)
     except NightbookError as error:
-        stored, verdict = Baseline(), unjudged(job.recipe, job.profile, str(error))
-        verdict.reproduce = command("run", record)
-    else:
-        verdict = judge(record, stored, (), request.require, listed)
-        while record.confirm and (jobs := confirmation_jobs(job, verdict, stored, repeats)):
-            doubts = ", ".join(check.name for check in verdict.checks if check.repeat)
-            watcher.note(f"{job.recipe}: repeating with {REPEATS} fresh seeds to settle {doubts}")
-            for again in jobs:
-                repeats.append(execute(again, f"{job.recipe}, seed {again.seed}", runner, watcher))
-                if repeats[-1].status != "finished":
-                    break
-            verdict = judge(record, stored, repeats, request.require, listed)
+        verdict = unjudged(job.recipe, job.profile, str(error))
+        verdict.reproduce, verdict.seconds = command("run", record), record.seconds
+        return secrets.without(verdict), record, Baseline()
+    runs = confirmed_verdict(job, record, stored, request.require, listed, watcher.note)
+    try:
+        again = next(runs)
+        while True:
+            again = runs.send(execute(again, f"{job.recipe}, seed {again.seed}", runner, watcher))
+    except StopIteration as end:
+        return end.value, record, stored
+
+
+def confirmed_verdict(
+    job: Job,
+    record: RunRecord,
+    stored: Baseline,
+    require: Sequence[Kind] = (),
+    listed: Sequence[KnownFailure] = (),
+    note: Callable[[str], None] = lambda line: None,
+) -> Generator[Job, RunRecord, RecipeVerdict]:
+    """Judge a run. While that is in doubt, it yields a job with a fresh seed, and must be sent that job's record."""
+    repeats: list[RunRecord] = []
+    verdict = judge(record, stored, repeats, require, listed)
+    while record.confirm and (jobs := _confirmation_jobs(job, verdict, stored, repeats)):
+        doubts = ", ".join(check.name for check in verdict.checks if check.repeat)
+        note(f"{job.recipe}: repeating with {REPEATS} fresh seeds to settle {doubts}")
+        for again in jobs:
+            repeats.append((yield again))
+            if repeats[-1].status != "finished":
+                break
+        verdict = judge(record, stored, repeats, require, listed)
     verdict.seconds = record.seconds + sum(repeat.seconds for repeat in repeats)
-    return secrets.without(verdict), record, stored
+    return secrets.without(verdict)
 
 
 def write_report(
@@ -69,7 +87,7 @@ def write_report(
     suite = Suite(job.suite)
     stores = [Sources.of_baselines(suite), *map(Sources, filter(None, [job.sources]))]
     failed = {check.kind for check in verdict.checks if check.outcome == "fail"}
-    kinds = sorted(("replay", "quality", "speed"), key=lambda kind: kind not in failed)
+    kinds = sorted(baseline.STORED_KINDS, key=lambda kind: kind not in failed)
     code: dict[str, str] = next((file.code for kind in kinds if (file := getattr(stored, kind)) and file.code), {})
     green = f"the last green night, {verdict.last_green}"
     if code and green_code and not changes.edited(code, green_code):
@@ -84,7 +102,7 @@ def unjudged(recipe: str, profile: str, why: str) -> RecipeVerdict:
     return RecipeVerdict(name=recipe, profile=profile, verdict="error", message=why)
 
 
-def confirmation_jobs(job: Job, verdict: RecipeVerdict, stored: Baseline, earlier: Sequence[RunRecord]) -> list[Job]:
+def _confirmation_jobs(job: Job, verdict: RecipeVerdict, stored: Baseline, earlier: Sequence[RunRecord]) -> list[Job]:
     """The next round, with seeds that neither the baseline nor this job has used. Empty if none would help."""
     if len(earlier) >= MAX_REPEATS or not wants_repeats(verdict) or any(run.status != "finished" for run in earlier):
         return []

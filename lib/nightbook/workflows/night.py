@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
+from typing import TypeVar
 
 from nightbook.checks.trends import NIGHTS, Trend, trends
 from nightbook.errors import NightbookError
@@ -32,6 +33,7 @@ _SPARE_DAYS = 30  # for which code outlasts its nights: the last green one may b
 _FEW = 20  # recipes
 _PAUSE = 20  # times as long as writing the pages took
 
+Answer = TypeVar("Answer")
 _Judged = tuple[RecipeVerdict, RunRecord | None, Recalled]
 
 
@@ -132,9 +134,8 @@ class _Night:
             self.watcher.judged(verdict)
             if time.monotonic() >= self.next_publish:
                 self._publish(GOING_ON)
-        shown: list[Trend] = []
-        self._use_history(lambda past: shown.extend(trends(past.series(NIGHTS), past.entries())))
-        return self._publish(trends=shown), self.folder
+        shown = self._use_history(lambda past: list(trends(past.series(NIGHTS), past.entries())))
+        return self._publish(trends=shown or ()), self.folder
 
     def _prepare(self, planned: Sequence[Job | tuple[str, str]], earlier: dict[str, RecipeVerdict]) -> list[Job]:
         """Write the pages of all that is to run, and return its jobs."""
@@ -166,7 +167,8 @@ class _Night:
         start = time.monotonic()
         night_pages.write(self.folder, summary, trends, self.kept, self.previous)
         # The pages grow with the recipes. To write them after each of many would take time by the square.
-        self.next_publish = time.monotonic() + _PAUSE * (time.monotonic() - start) * (len(recipes) > _FEW)
+        if len(recipes) > _FEW:
+            self.next_publish = time.monotonic() + _PAUSE * (time.monotonic() - start)
         return secrets.without(summary)
 
     def _judge_all(self, listed: Sequence[KnownFailure], jobs: Sequence[Job]) -> Iterator[tuple[Job, _Judged]]:
@@ -195,19 +197,18 @@ class _Night:
             return verdict, None, self._recall(job, verdict, None)
 
     def _recall(self, job: Job, verdict: RecipeVerdict, record: RunRecord | None) -> Recalled:
-        verdict.new_failures, found = verdict.failures, [Recalled()]
-        self._use_history(
-            lambda past: found.append(recall(past, self.folder.name, not self.part, job, verdict, record))
-        )
-        return found[-1]
+        verdict.new_failures = verdict.failures
+        found = self._use_history(lambda past: recall(past, self.folder.name, not self.part, job, verdict, record))
+        return found or Recalled()
 
-    def _use_history(self, work: Callable[[History], object]) -> None:
+    def _use_history(self, work: Callable[[History], Answer]) -> Answer | None:
         """A history that cannot be used is a problem of the night, which goes on."""
         try:
             with history.opened(self.folder.parent, create=True) as past:
-                work(past)
+                return work(past)
         except NightbookError as error:
             self.problems.append(str(error))
+            return None
 
 
 def _name(item: Job | tuple[str, str]) -> str:

@@ -61,7 +61,8 @@ class Notifier:
         link = self._report_url and f"{self._report_url.rstrip('/')}/{quote(folder.name)}/index.html"
         paragraphs = ["\n".join([f"{title}:", *lines]) for title, lines in parts.items() if lines]
         title = f"Nightbook {text.label(summary.verdict)}" + (f", {len(new)} new" if new else "")
-        paragraphs += [f"This is not a whole night. It ran only {summary.part}."] * bool(summary.part)
+        if summary.part:
+            paragraphs.append(f"This is not a whole night. It ran only {summary.part}.")
         if len(troubled) > 2:  # a service may cut the rest
             groups = (f"{name}: {', '.join(one.name for one in group)}" for name, _, group in text.troubled(summary))
             paragraphs.insert(0, "\n".join(groups))
@@ -83,7 +84,7 @@ class Notifier:
         if not self._heartbeat:
             return []
         why = "it was held back, since a notification failed" if self._unheard else delivery.beat(self._heartbeat)
-        return [f"The heartbeat was not delivered ({why}). Check it."] * bool(why)
+        return [f"The heartbeat was not delivered ({why}). Check it."] if why else []
 
     def _send(self, title: str, body: str, mood: str, last_line: str = "", pages: Sequence[Path] = ()) -> list[str]:
         body = secrets.known()(body)

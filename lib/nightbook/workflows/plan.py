@@ -80,7 +80,7 @@ def part_of(request: Request) -> str:
     kinds = [kind for kind in request.kinds if kind != "health"]
     checks = "" if set(kinds) >= set(USUAL_KINDS[1:]) else ", ".join(kinds) or "health"
     named, suite = _named(request), request.suite
-    everything = {*suite.with_baseline(_profile(request)), *_having(suite, _profile(request))} if named else set()
+    everything = {*suite.with_baseline(_profile(request)), *suite.with_profile(_profile(request))} if named else set()
     recipes = "" if everything <= set(named) else ", ".join(named)
     return " of ".join(filter(None, (checks, recipes)))
 
@@ -103,10 +103,6 @@ def _named(request: Request) -> list[str]:
     return list(dict.fromkeys(map(recipe_of, request.recipes)))
 
 
-def _having(suite: Suite, profile: str) -> list[str]:
-    return [name for name in suite.recipes() if profile in suite.profiles(name)]
-
-
 def _recipes(request: Request, profile: str) -> list[str]:
     suite, known, named = request.suite, request.suite.recipes(), _named(request)
     watched = [] if named else suite.with_baseline(profile)
@@ -115,7 +111,7 @@ def _recipes(request: Request, profile: str) -> list[str]:
     for name in named:
         if name not in known:
             raise unknown("recipe", name, known)
-    chosen = named or _having(suite, profile)
+    chosen = named or suite.with_profile(profile)
     if not chosen and not watched:
         raise unknown("profile", profile, {found for name in known for found in suite.profiles(name)})
     return chosen

@@ -16,6 +16,7 @@ from nightbook.store.suite import Suite
 _PACKAGE = Path(__file__).resolve().parents[1]
 _TEMPLATES = _PACKAGE / "templates"
 _RECIPES_NEED = ("torch", "torchvision", "timm", "sklearn", "pooch", "platformdirs")
+_OUR_SUITE = ("notebooks/*.ipynb", "notebooks/profiles/*/*", "baselines/*/*/*.json", "baselines/.sources/*")
 _IGNORED = (b"runs/", b".ipynb_checkpoints/", b"baselines/.lock")
 _RUN_ALL = '''#!/usr/bin/env python3
 """Run the suite in this folder. The arguments are those of `nightbook run`."""
@@ -40,12 +41,8 @@ def init(root: Path, recipes: bool = True) -> list[str]:
     # A wheel carries our suite; an editable install sits in it.
     ours = _PACKAGE / "suite" if (_PACKAGE / "suite").is_dir() else _PACKAGE.parents[1]
     with_recipes = recipes and all(map(importlib.util.find_spec, _RECIPES_NEED))
-    patterns = (
-        ["notebooks/*.ipynb", "notebooks/profiles/*/*", "baselines/*/*/*.json", "baselines/.sources/*"]
-        if with_recipes
-        else []
-    )
-    sources = {path for pattern in [*patterns, "notebooks/explore.ipynb"] for path in ours.glob(pattern)}
+    patterns = _OUR_SUITE if with_recipes else ("notebooks/explore.ipynb",)
+    sources = {path for pattern in patterns for path in ours.glob(pattern)}
     for folder in ("notebooks", "baselines"):
         (root / folder).mkdir(parents=True, exist_ok=True)
     for source in sources:
@@ -59,15 +56,11 @@ def init(root: Path, recipes: bool = True) -> list[str]:
     written = [name for name in texts if not (root / name).exists()]
     for name in written:
         files.write_text(root / name, texts[name])
-    root = root.resolve()
-    said = [f"Wrote {', '.join(written)}."] * bool(written) + notes
+    said = [f"Wrote {', '.join(written)}.", *notes] if written else notes
+    made = f"Made a suite in {root.resolve()}"
     if with_recipes:
-        return [
-            f"Made a suite in {root}, with our recipes and their baselines.",
-            *said,
-            "There, run: python run_all.py",
-        ]
-    made = f"Made a suite in {root}." + " Our recipes need the 'recipes' extra." * recipes
+        return [f"{made}, with our recipes and their baselines.", *said, "There, run: python run_all.py"]
+    made += ". Our recipes need the 'recipes' extra." if recipes else "."
     return [made, *said, "There, add a recipe: nightbook new NAME"]
 
 
@@ -77,7 +70,9 @@ def _ignore(path: Path) -> None:
     end = b"\r\n" if b"\r\n" in there else b"\n"
     if missing := [line + end for line in _IGNORED if line.strip(b"/") not in lines]:
         with path.open("ab") as file:
-            file.write(end * (there[-1:] not in b"\n") + b"".join(missing))
+            if there and not there.endswith(b"\n"):
+                file.write(end)
+            file.writelines(missing)
 
 
 def _requirements(root: Path, with_recipes: bool) -> tuple[str, str, list[str]]:
@@ -90,11 +85,13 @@ def _requirements(root: Path, with_recipes: bool) -> tuple[str, str, list[str]]:
     origin = json.loads(metadata.distribution("nightbook").read_text("direct_url.json") or "{}")
     url, git = origin.get("url", ""), origin.get("vcs_info")
     source = f" @ {git['vcs']}+{url}@{git['commit_id']}" if git else f" @ {url}" if url else ""
-    lines = ["-r requirements.txt"] * own.exists()
-    lines += [f"nightbook{'[recipes]' * with_recipes}{source or '==' + metadata.version('nightbook')}"]
-    lines += ["torch"] * bool(not with_recipes and importlib.util.find_spec("torch"))
+    package = "nightbook[recipes]" if with_recipes else "nightbook"
+    lines = ["-r requirements.txt"] if own.exists() else []
+    lines.append(package + (source or f"=={metadata.version('nightbook')}"))
+    if not with_recipes and importlib.util.find_spec("torch"):
+        lines.append("torch")
     local = f"{name} installs Nightbook from this machine. For CI, put a git URL or a wheel's address there."
-    return name, "\n".join([*lines, ""]), [local] * (url.startswith("file:") and not (root / name).exists())
+    return name, "\n".join([*lines, ""]), [local] if url.startswith("file:") and not (root / name).exists() else []
 
 
 def new(

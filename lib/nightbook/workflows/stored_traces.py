@@ -51,13 +51,10 @@ def _calibrated(record: RunRecord, path: Path) -> list[Trace]:
     if _is_stored(record, path):
         return []
     stored = _stored_traces(record, path)
-    known_noise = [
-        trace if trace.calibrated else next((old for old in stored if not first_change([old], [trace])), None)
-        for trace in record.traces
-    ]
-    found = [
-        kept.model_copy(update={"name": trace.name})
-        for kept, trace in zip(known_noise, record.traces, strict=True)
-        if kept
-    ]
-    return found if len(found) == len(record.traces) else []
+    found = []
+    for trace in record.traces:
+        kept = trace if trace.calibrated else next((old for old in stored if not first_change([old], [trace])), None)
+        if not kept:
+            return []
+        found.append(kept.model_copy(update={"name": trace.name}))
+    return found

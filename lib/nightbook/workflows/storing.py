@@ -36,6 +36,10 @@ class Change:
     refusal: str = ""  # why a kind that was asked for cannot be stored
     code: Sequence[Path] = ()  # folders of nights, one of which may have the texts of the runs' code
 
+    def drop(self, path: Path) -> None:
+        if path.exists():
+            self.obsolete.append(path)
+
     def apply(self) -> list[str]:
         """Write the files, and say what was done."""
         for draft in self.folder.glob(".*.tmp"):  # of a command that was killed; we hold the lock
@@ -48,11 +52,8 @@ class Change:
             path.unlink()
         _drop_unused_code(self.baselines)
         stored = [f"Stored {path}{_size(document)}" for path, document in self.documents.items()]
-        return [
-            *stored,
-            *(f"Removed {path}: the recipe no longer measures that." for path in self.obsolete),
-            *self.notes,
-        ]
+        removed = [f"Removed {path}: the recipe no longer measures that." for path in self.obsolete]
+        return [*stored, *removed, *self.notes]
 
 
 def _drop_unused_code(baselines: Path) -> None:
@@ -155,18 +156,16 @@ def _add_replay(change: Change, records: Sequence[RunRecord], provenance: dict[s
             format=traces[0].method, trace=traces[0], later=traces[1:], **provenance
         )
     elif replayed and not any(record.replay for record in replayed):
-        change.notes += [
-            f"Skipped replay of {last.recipe}. {run.replay_absent}" for run in replayed[:1] if run.replay_absent
-        ]
-        change.obsolete += [path] * path.exists()
+        if replayed[0].replay_absent:
+            change.notes.append(f"Skipped replay of {last.recipe}. {replayed[0].replay_absent}")
+        change.drop(path)
 
 
 def _add_runs(
     change: Change, path: Path, kind: Kind, records: Sequence[RunRecord], provenance: dict[str, Any], add: bool
 ) -> None:
-    before = (
-        getattr(baseline.load(change.folder, records[0].model_copy(update={"kinds": [kind]})), kind) if add else None
-    )
+    asking = records[0].model_copy(update={"kinds": [kind]})
+    before = getattr(baseline.load(change.folder, asking), kind) if add else None
     if before and before.published:
         raise UsageError(f"{path} holds published figures, which runs cannot join. Replace it: leave out --add.")
     windows = dict(before.windows) if before else {}
@@ -180,7 +179,7 @@ def _add_runs(
     # Runs of one seed are one sample of quality, but each is a sample of speed.
     runs = list({run.seed if kind == "quality" and run.seed is not None else run.id: run for run in runs}.values())
     if not any(run.metrics or run.curves for run in runs):
-        change.obsolete += [path] * path.exists()
+        change.drop(path)
         return
     last = records[-1]
     stored = RunsBaseline(windows=windows, runs=runs, better=before.better if before else {}, **provenance)
@@ -261,7 +260,7 @@ def _moved(path: Path, new: Provenance, record: RunRecord) -> bool:
 def _size(document: Provenance) -> str:
     if isinstance(document, ReplayBaseline):
         size, unchecked = sum(t.size for t in document.traces), sum(t.unchecked for t in document.traces)
-        traces = f"{len(document.traces)} traces, " * bool(document.later)
+        traces = f"{len(document.traces)} traces, " if document.later else ""
         return f" ({traces}{size:,} tensors, {unchecked} too noisy to check)"
     assert isinstance(document, RunsBaseline)
-    return f" ({len(document.runs)} run{'s' * (len(document.runs) != 1)})"
+    return " (1 run)" if len(document.runs) == 1 else f" ({len(document.runs)} runs)"

@@ -49,7 +49,7 @@ def commit_of(folder: Path, revision: str) -> str:
 def if_shallow(folder: Path) -> str:
     """What to add to a message about a commit that is not there."""
     shallow = git(folder, "rev-parse", "--is-shallow-repository", check=False) == "true"
-    return " This clone is shallow. Fetch its history first: git fetch --unshallow --tags" * shallow
+    return " This clone is shallow. Fetch its history first: git fetch --unshallow --tags" if shallow else ""
 
 
 @dataclass(frozen=True)
@@ -122,5 +122,5 @@ def _borrowing(source: Path, root: Path, build: str = "") -> Worktree:
     for name, _, value in (setting.partition("\n") for setting in settings.split("\0") if setting):
         git(root, "config", "--add", name, value)
     tags = git(source, "for-each-ref", "--format=create %(refname) %(objectname)", "refs/tags")  # builds ask for them
-    git(root, "update-ref", "--stdin", given=tags + "\n" * bool(tags))
+    git(root, "update-ref", "--stdin", given=f"{tags}\n" if tags else "")
     return Worktree(source, root, build)

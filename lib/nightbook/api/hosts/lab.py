@@ -1,6 +1,5 @@
 """JupyterLab, where a person runs cells in any order, interrupts them, and runs them again."""
 
-import os
 import time
 from collections.abc import Hashable
 from typing import Any, ClassVar
@@ -15,9 +14,9 @@ from nightbook.api.parameters import as_typed
 from nightbook.api.reports import Reports
 from nightbook.checks.gates import with_stored_loss
 from nightbook.errors import NightbookError
+from nightbook.store import secrets
 from nightbook.store.parameters import FROM_JOB
 from nightbook.store.record import RunRecord, Step
-from nightbook.store.secrets import Redactor
 from nightbook.store.suite import Suite
 
 _AGAIN = "Training was run again in this kernel. Unless the model was built anew, it went on from trained weights."
@@ -90,7 +89,9 @@ class Lab(Alone):
     def settle(self) -> None:
         used, now = self._usage.used(), self._usage.current()
         used |= {name: value for name, value in self._started_with.items() if name in FROM_JOB}
-        hide, record = Redactor(os.environ, used, now), self.record
+        secrets.note(used)
+        secrets.note(now)
+        hide, record = secrets.known(), self.record
         record.parameters = hide(used)
         record.overrides = hide(as_typed(used, Suite(self.job.suite).settings(record.recipe, record.profile)))
         record.notes = self._notes + [
