@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.random import Generator
 
-from nightbook.checks.gate import BUDGET, MAX_REPEATS, REPEATS, Gate
-from nightbook.checks.stats import Noise
+from nightbook.checks.gates.limits import BUDGET, MAX_REPEATS, REPEATS, Gate
+from nightbook.checks.gates.stats import Noise
 from nightbook.store.record import Better
 
 Draw = Callable[[Generator, tuple[int, int]], np.ndarray]

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from otava.analysis import compute_change_points
 
-from nightbook.checks import changepoints
+from nightbook.checks.history import changepoints
 
 MARGIN = 5  # nights by which a found point may miss
 Labelled = list[tuple[list[float], list[int]]]

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from nightbook.checks import curves
-from nightbook.checks.gate import MAX_REPEATS, REPEATS
+from nightbook.checks.gates import curve_windows
+from nightbook.checks.gates.limits import MAX_REPEATS, REPEATS
 from nightbook.checks.verdict import judge, wants_repeats
 from nightbook.store.baseline import Baseline, RunsBaseline, StoredRun
 from nightbook.store.record import Curve, Metric, RunRecord
@@ -39,12 +39,12 @@ def records(table: pd.DataFrame, group: str) -> list[RunRecord]:
 
 
 def fails(stored: list[RunRecord], night: RunRecord, repeats: list[RunRecord], with_curve: bool) -> bool:
-    edges = curves.window_edges([run.curves["loss"] for run in stored])
+    edges = curve_windows.window_edges([run.curves["loss"] for run in stored])
     runs = [
         StoredRun(
             id=run.id,
             metrics={"final_loss": run.metrics["final_loss"].value},
-            curves={"loss": curves.window_means(run.curves["loss"], edges)},
+            curves={"loss": curve_windows.window_means(run.curves["loss"], edges)},
         )
         for run in stored
     ]

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from nightbook.api import timing
-from nightbook.probes import devices, precision
+from nightbook.probes import devices, tf32
 from nightbook.recipes import graphs, lstm
 
 VOCABULARY, BATCH, TOKENS = 10_000, 20, 929_589  # Penn Treebank's
@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     device = parser.parse_args().device
-    precision.allow_tf32(False)
+    tf32.allow_tf32(False)
     print("| model | eager, ms a step | graphed | ratio (goal: 0.25 for small) | an epoch's steps, s (goal: 3.5) |")
     print("|---|---|---|---|---|")
     for model_type, cell in (("small", "cudnn"), ("small", "static"), ("large", "cudnn")):

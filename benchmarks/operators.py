@@ -20,12 +20,12 @@ from typing import Any
 
 import torch
 
-from nightbook.probes import private
-from nightbook.probes.conditions import traced
-from nightbook.probes.observer import Observer
-from nightbook.probes.randomness import ServedRandomness, seeded
-from nightbook.probes.ties import settle_ties
-from nightbook.probes.widening import float64
+from nightbook.probes.float64.conditions import traced
+from nightbook.probes.float64.randomness import ServedRandomness, seeded
+from nightbook.probes.float64.tie_breaking import settle_ties
+from nightbook.probes.float64.widening import float64
+from nightbook.probes.observe import private
+from nightbook.probes.observe.observer import Observer
 
 LIMIT = 1e-10  # of a tensor's largest value; replay allows 1e-9 of its norm
 ALLOWED = {

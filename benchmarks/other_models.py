@@ -23,13 +23,14 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from zoo import MODELS, Task
 
-from nightbook.api import auditing
-from nightbook.api.watched_function import Function
-from nightbook.checks.pairing import pairs
 from nightbook.checks.parity import differs
-from nightbook.probes import precision, private
-from nightbook.probes.parity import compare
-from nightbook.probes.replay import capture
+from nightbook.checks.traces.pairing import pairs
+from nightbook.probes import tf32
+from nightbook.probes.observe import private
+from nightbook.probes.parity.comparison import compare
+from nightbook.probes.replay.function import capture
+from nightbook.watch import auditing
+from nightbook.watch.function import Function
 
 PATHS = ("float32", "math attention", "tf32", "autocast", "bfloat16", "float16", "compiled", "compiled autocast")
 FAULT = 0.05
@@ -87,7 +88,7 @@ def _as_tf32(operator: Any, args: Any, kwargs: Any) -> Any:
 
 @contextmanager
 def _computing(path: str, device: str) -> Iterator[None]:
-    precision.allow_tf32(path == "tf32")
+    tf32.allow_tf32(path == "tf32")
     with ExitStack() as stack:
         if "autocast" in path:
             stack.enter_context(torch.autocast(torch.device(device).type, torch.bfloat16))

@@ -19,8 +19,7 @@ import numpy as np
 from PIL import Image
 from scratch import BIN, ENVIRONMENT, NIGHTBOOK, ROOT, cost, idle_suite, medians, seconds
 
-from nightbook.api import command, sandboxed
-from nightbook.checks.traces import first_difference
+from nightbook.checks.traces.differences import first_difference
 from nightbook.cli.terminal import Terminal
 from nightbook.execute.runner import Runner
 from nightbook.machine.environment import cores
@@ -29,7 +28,9 @@ from nightbook.store import history
 from nightbook.store.record import Metric, RunRecord
 from nightbook.store.suite import Suite
 from nightbook.store.trace import Section, Trace
-from nightbook.workflows import night, plan
+from nightbook.watch import sandboxed, shell
+from nightbook.workflows import plan
+from nightbook.workflows.nightly import night
 
 NO_BASELINE = (4,)
 
@@ -181,7 +182,7 @@ def sandbox(folder: Path) -> None:
 
     def boxed(ways: Sequence[Way]) -> None:
         with sandboxed.prepared(folder, ways=ways) as made:
-            assert command.execute(line, folder, {}, lambda data, processes: True, made)[0] == 0
+            assert shell.execute(line, folder, {}, lambda data, processes: True, made)[0] == 0
             assert sandboxed.report_of(made).way == ways[0]
 
     plain = statistics.median(timeit.repeat(partial(seconds, ["bash", "-c", line], folder), number=1, repeat=9))

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from nightbook.checks.parity import differs
-from nightbook.checks.traces import first_difference
+from nightbook.checks.traces.differences import first_difference
 from nightbook.checks.verdict import judge
 from nightbook.execute import local
 from nightbook.store import baseline

@@ -25,10 +25,10 @@ from PIL import Image
 from scratch import NIGHTBOOK
 from script_cases import FAULTS, HARMLESS, MORE_SCRIPTS, REPOSITORIES, SCRIPTS, Edit
 
-from nightbook.api.probing import Probe
-from nightbook.api.watched_command import Command
 from nightbook.store import files
 from nightbook.store.summary import RecipeVerdict, Summary
+from nightbook.watch.command import Command
+from nightbook.watch.replaying import Probe
 
 FOLDER = "SCRIPTS_PYTHON_FOLDER"  # a kernel puts its own first on the PATH
 OTHER_MACHINE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "OMP_NUM_THREADS": "2"}

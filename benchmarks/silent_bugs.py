@@ -24,9 +24,9 @@ import bug_checks
 
 from nightbook import Run
 from nightbook.api.hosts import Host
-from nightbook.checks.traces import first_difference
+from nightbook.checks.traces.differences import first_difference
 from nightbook.checks.verdict import judge
-from nightbook.probes import replay
+from nightbook.probes.replay import function
 from nightbook.store.baseline import Baseline
 from nightbook.store.job import Job
 from nightbook.store.record import RunRecord
@@ -50,7 +50,7 @@ def examined(steps: int, name: str, bug: bool) -> dict[str, Any]:
     checks = [check for check in judge(record, Baseline()).checks if check.kind in kinds and check.outcome != "pass"]
     trace = None
     if "mini" in inspect.signature(program.train).parameters:
-        trace, _ = replay.capture(lambda tracer: program.train(bug, mini=True), calibrate=not bug)
+        trace, _ = function.capture(lambda tracer: program.train(bug, mini=True), calibrate=not bug)
     return {"checks": [check.model_dump() for check in checks], "trace": trace and trace.model_dump()}
 
 

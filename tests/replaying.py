@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 from support import record
 
-from nightbook.checks import replay as checks
-from nightbook.probes.replay import capture
+from nightbook.checks.traces import replay as checks
+from nightbook.probes.replay.function import capture
 from nightbook.store.baseline import ReplayBaseline
 from nightbook.store.trace import METHOD, Trace
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import nbformat
 import psutil
 
-from nightbook.checks import gates
+from nightbook.checks.gates import required
 from nightbook.machine.facts import Environment
 from nightbook.store import files
 from nightbook.store.baseline import Baseline, RunsBaseline
 from nightbook.store.record import Curve, Metric, RunRecord
 from nightbook.store.summary import Summary
-from nightbook.workflows import storing
+from nightbook.workflows.baselines import storing
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
@@ -110,7 +110,7 @@ def baseline_of(records, kind="quality"):
     windows = storing.shared_windows(records) if kind == "quality" else {}
     runs = [storing.stored_run(found, kind, windows) for found in records]
     stored = RunsBaseline(recorded=datetime.now(UTC), reason="", parameters={}, windows=windows, runs=runs)
-    stored.gates = gates.of_run(records[0], kind)
+    stored.gates = required.of_run(records[0], kind)
     return Baseline(**{kind: stored})
 
 

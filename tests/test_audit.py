@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from unusual import PROGRAMS
 
 from nightbook.errors import UsageError
-from nightbook.probes.audit.losses import Losses
+from nightbook.probes.audit.rules.loss import Losses
 
 BUGS = ROOT / "benchmarks" / "bugs"
 

@@ -15,12 +15,13 @@ from torchvision.transforms import v2
 
 from nightbook.checks.parity import differs
 from nightbook.machine import device, environment
-from nightbook.probes import portable, private
-from nightbook.probes.parity import compare
-from nightbook.probes.widening import float64
+from nightbook.probes.float64 import portable_operators
+from nightbook.probes.float64.widening import float64
+from nightbook.probes.observe import private
+from nightbook.probes.parity.comparison import compare
 from nightbook.recipes import augmentation, graphs, lstm, scenes
 from nightbook.store import baseline, files
-from nightbook.workflows import cron
+from nightbook.workflows.nightly import cron
 
 MIXES = """
 import itertools, torch
@@ -137,7 +138,7 @@ def test_what_replay_computes_from_parts_is_what_a_cpu_computes(function):
 def test_a_grouped_product_from_parts(shapes):
     a, b = map(torch.randn, shapes)
     ends = torch.tensor([4, 16], dtype=torch.int32) if a.dim() + b.dim() < 6 else None
-    torch.testing.assert_close(portable.grouped_mm(a, b, ends), functional.grouped_mm(a, b, offs=ends))
+    torch.testing.assert_close(portable_operators.grouped_mm(a, b, ends), functional.grouped_mm(a, b, offs=ends))
 
 
 class RecordedGraph:

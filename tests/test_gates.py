@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import baseline_of, record
 
-from nightbook.checks import sight
-from nightbook.checks.gate import BUDGET
+from nightbook.checks.gates import weak_gates
+from nightbook.checks.gates.limits import BUDGET
 from nightbook.checks.verdict import judge, wants_repeats
 from nightbook.store.known import KnownFailure
 from nightbook.store.record import Curve, Metric
@@ -155,7 +155,7 @@ def night(stored, value, repeats, better="higher"):
 
 def warnings(values, better="higher"):
     runs = scores(values, better)
-    return " ".join(sight.warnings(runs[0], "quality", baseline_of(runs).quality))
+    return " ".join(weak_gates.warnings(runs[0], "quality", baseline_of(runs).quality))
 
 
 SOUND = [0.95 * jitter for jitter in JITTER]
@@ -216,7 +216,7 @@ def test_the_budget_holds_for_a_recipe_with_several_skewed_gates():
 
 
 def test_the_chance_of_ranks_is_what_a_simulation_gives():
-    from nightbook.checks.stats import Noise
+    from nightbook.checks.gates.stats import Noise
 
     draws = np.random.default_rng(0).random((400_000, 9))
     past = draws[:, 5:] > draws[:, :5].max(axis=1, keepdims=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import baseline_of, record
 
-from nightbook.checks.loss import diagnose
+from nightbook.checks.health.loss import diagnose
 from nightbook.checks.verdict import judge
 from nightbook.store.baseline import Baseline
 from nightbook.store.record import Curve

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from support import SCORE, commit, record
 
-from nightbook.checks import changepoints
-from nightbook.checks.trends import trends
+from nightbook.checks.history import changepoints
+from nightbook.checks.history.trends import trends
 from nightbook.checks.verdict import judge
 from nightbook.errors import NightbookError
 from nightbook.store import history

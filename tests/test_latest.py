@@ -16,7 +16,8 @@ from nightbook.store import history
 from nightbook.store.baseline import Baseline
 from nightbook.store.suite import Suite
 from nightbook.store.summary import Check, RecipeVerdict
-from nightbook.workflows import folders, night, plan
+from nightbook.workflows import plan
+from nightbook.workflows.nightly import folders, night
 
 
 @pytest.fixture

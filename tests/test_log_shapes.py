@@ -13,7 +13,7 @@ from tensorboardX import SummaryWriter
 from typer.testing import CliRunner
 
 from nightbook import NightbookError, read_log
-from nightbook.checks import health
+from nightbook.checks.health import diagnosis
 from nightbook.cli import app
 from nightbook.store.record import Curve
 
@@ -60,7 +60,7 @@ def test_gans_and_agents_are_judged_by_what_counts(read, curves, verdict):
     assert read("\n".join(lines)).verdict == verdict
     run = record()
     run.curves = {name: Curve(steps=list(range(len(X))), values=values.tolist()) for name, values in curves.items()}
-    assert [found.verdict for _, found in health.diagnoses(run)] == [verdict]
+    assert [found.verdict for _, found in diagnosis.diagnoses(run)] == [verdict]
 
 
 def test_a_frozen_side_may_still_twitch(read):
@@ -80,7 +80,7 @@ def test_a_reward_is_judged_raw_or_as_a_running_mean(episodes, start, gain, verd
         rewards, run = np.linspace(start, start + gain, 900) + noise, record()
         means = [rewards[max(end - episodes, 0) : end].mean() for end in range(4, 901, 4)]
         run.curves = {"reward": Curve(steps=list(range(len(means))), values=means)}
-        found += [diagnosis.verdict for _, diagnosis in health.diagnoses(run)]
+        found += [one.verdict for _, one in diagnosis.diagnoses(run)]
     assert found.count(verdict) >= share * 50
 
 

@@ -14,7 +14,8 @@ from nightbook.machine import device, environment
 from nightbook.store import files, history
 from nightbook.store.record import KINDS
 from nightbook.store.suite import Suite
-from nightbook.workflows import plan, schedule
+from nightbook.workflows import plan
+from nightbook.workflows.nightly import schedule
 
 NVML = """
 class NVMLError(Exception): pass

@@ -16,7 +16,7 @@ from torchvision.ops import StochasticDepth
 from nightbook.checks import parity
 from nightbook.checks.parity import differs
 from nightbook.errors import UsageError
-from nightbook.probes.parity import Findings, compare, examine
+from nightbook.probes.parity.comparison import Findings, compare, examine
 from nightbook.recipes import half
 from nightbook.store.record import TensorError
 

@@ -10,8 +10,8 @@ from PIL import Image
 from support import baseline_of, record
 
 from nightbook import read_log
-from nightbook.checks import novelty
-from nightbook.checks.trends import trends
+from nightbook.checks.history import novelty
+from nightbook.checks.history.trends import trends
 from nightbook.checks.verdict import judge
 from nightbook.report import figures, sparklines
 from nightbook.store.baseline import Baseline

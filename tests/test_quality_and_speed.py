@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 from support import baseline_of, record
 
-from nightbook.checks.gate import BUDGET, Gate
-from nightbook.checks.stats import Noise
+from nightbook.checks.gates.limits import BUDGET, Gate
+from nightbook.checks.gates.stats import Noise
 from nightbook.checks.verdict import judge, wants_repeats
 from nightbook.machine.facts import Load
 from nightbook.store.baseline import Baseline

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
-from nightbook.probes.replay import capture
+from nightbook.probes.replay.function import capture
 
 
 def transformer(warmup=4, accumulate=2, autocast=True, device="cpu", **options):

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from support import BIN, running_in
 
-from nightbook.api.probing import Probe
-from nightbook.api.watched_command import Command
-from nightbook.checks.hints import describe
-from nightbook.checks.traces import first_change
+from nightbook.checks.traces.differences import first_change
+from nightbook.checks.traces.hints import describe
 from nightbook.errors import NightbookError
+from nightbook.watch.command import Command
+from nightbook.watch.replaying import Probe
 
 TORCHRUN = "torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 TRAIN = """

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from nightbook.probes.replay import capture
+from nightbook.probes.replay.function import capture
 
 
 def fit(model, loss=lambda model: model(torch.randn(4, 8)).square().mean(), lr=0.01):

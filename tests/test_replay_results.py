@@ -9,7 +9,7 @@ from replaying import checked, stored
 from torch import nn
 from torch.nn import functional as F
 
-from nightbook.checks import pairing
+from nightbook.checks.traces import pairing
 from nightbook.store.trace import Section, Trace
 
 

@@ -14,7 +14,7 @@ from nightbook.store.job import Job
 from nightbook.store.record import RunRecord
 from nightbook.store.secrets import Redactor
 from nightbook.store.suite import Suite
-from nightbook.workflows import baselining
+from nightbook.workflows.baselines import recording
 
 
 @given(st.lists(st.floats(), max_size=20), st.text(st.characters(codec="utf-8")))
@@ -166,5 +166,5 @@ def test_the_format_of_known_failures_may_be_in_quotes(project):
     [("replay", 1), ("replay audit", 1), ("health replay parity same", 1), ("replay quality", 10), ("speed", 10)],
 )
 def test_only_quality_and_speed_are_recorded_with_many_seeds(tmp_path, kinds, runs):
-    jobs = baselining.seed_jobs(Job(suite=tmp_path, recipe="toy", folder=tmp_path, kinds=kinds.split()), tmp_path, 10)
+    jobs = recording.seed_jobs(Job(suite=tmp_path, recipe="toy", folder=tmp_path, kinds=kinds.split()), tmp_path, 10)
     assert (len(jobs), jobs[0].kinds, jobs[0].calibrate) == (runs, kinds.split(), True)

@@ -13,8 +13,8 @@ import pytest
 from support import BIN, SCORE, Project, pids_in, wait_for
 
 from nightbook.store.summary import RecipeVerdict, Summary
-from nightbook.workflows import delivery
-from nightbook.workflows.notify import Notifier
+from nightbook.workflows.nightly import delivery
+from nightbook.workflows.nightly.notify import Notifier
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ import pytest
 from sandboxes import BOTH, DRIVER, TRAIN, on
 from support import BIN, NIGHTBOOK, wait_for
 
-from nightbook.api import auditing, reach
-from nightbook.api.watched_command import Command
 from nightbook.sandbox import scratch
 from nightbook.store import secrets
+from nightbook.watch import auditing, reach
+from nightbook.watch.command import Command
 
 ENDLESS = f"{TRAIN}while True: step(); torch.save(x, 'model.pt')"
 WHERE = "import os, sys; print('nightbook' in sys.modules, [os.path.basename(p) for p in sys.path if 'mine' in p])"

@@ -14,9 +14,9 @@ import pandas as pd
 from IPython.display import display
 
 from nightbook.checks import comparison
-from nightbook.checks.hints import describe
-from nightbook.checks.pairing import pairs
-from nightbook.checks.traces import first_change, matched
+from nightbook.checks.traces.differences import first_change, matched
+from nightbook.checks.traces.hints import describe
+from nightbook.checks.traces.pairing import pairs
 from nightbook.checks.verdict import judge
 from nightbook.errors import UsageError
 from nightbook.report import jupyter, text

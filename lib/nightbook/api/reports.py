@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import reduce
 from typing import Any, Literal
 
-from nightbook.checks.health import diagnoses
+from nightbook.checks.health.diagnosis import diagnoses
 from nightbook.checks.parity import differs
 from nightbook.errors import UsageError
 from nightbook.store.record import Expectation, Finding, Limited, Metric, RunRecord, TensorError, gravest

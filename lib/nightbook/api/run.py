@@ -37,10 +37,10 @@ from nightbook.store.summary import RecipeVerdict
 from nightbook.store.trace import MAX_STEPS, Trace
 
 if TYPE_CHECKING:
-    from nightbook.api.probing import Probe
-    from nightbook.api.watched_function import Function
-    from nightbook.probes.first_tracer import FirstTracer
-    from nightbook.probes.tracer import Tracer
+    from nightbook.probes.replay.format_1_tracer import FirstTracer
+    from nightbook.probes.replay.tracer import Tracer
+    from nightbook.watch.function import Function
+    from nightbook.watch.replaying import Probe
 
 _TICK = 1.0  # seconds between looks at the logged values
 # In a loop that logs more points than this between two looks, even writing each would show in its time. There they
@@ -231,14 +231,14 @@ class Run:
         """
         if "replay" not in self.record.kinds:
             return
-        from nightbook.probes import replay
+        from nightbook.probes.replay.function import capture
 
         def traced(tracer: "Tracer | FirstTracer | None") -> None:
             with self._diverted(tracer.logged if tracer else lambda values: None):
                 function(*args, **kwargs)
 
         self._backend.verify()
-        trace, problem = replay.capture(
+        trace, problem = capture(
             traced, self._begin_replay(), calibrate=self._job.calibrate, calibrate_if_changed=self._host.keeps_traces
         )
         if trace:
@@ -256,12 +256,12 @@ class Run:
         self._replayed(traces, problem)
 
     def parity(self, name: str, model: Any, /, *inputs: Any, **options: Any) -> None:
-        """Compare a fast path with `model` in float64. For the options, see `nightbook.probes.parity.examine`."""
+        """Compare a fast path with `model` in float64. For the options, see `probes.parity.comparison`."""
         if "parity" in self.record.kinds and not self._tracer:
-            from nightbook.probes import parity
+            from nightbook.probes.parity import comparison
 
             self._host.progress(f"parity: {name}")
-            found = parity.examine(model, *inputs, **options)
+            found = comparison.examine(model, *inputs, **options)
             self._reports.add(self._host.owner, "parity", name, found.tensors)
             self.record.parity_notes[name] = " ".join(found.notes)
             self._save()
@@ -281,7 +281,7 @@ class Run:
         The function is then stopped, so it may be the real training. It has no sandbox: what it saves is saved. `allow`
         has a reason for each finding that is intended, by the name of its rule, its tensor or its module.
         """
-        from nightbook.api import auditing
+        from nightbook.watch import auditing
 
         self.examine("audit", lambda: auditing.audit(self._aside(partial(function, *args, **kwargs)), steps, allow))
 
@@ -292,7 +292,7 @@ class Run:
 
         They run in float64, for at most `steps` optimizer steps. If they make none, what they return is compared.
         """
-        from nightbook.api import sameness
+        from nightbook.watch import sameness
 
         if not (callable(first) and callable(second)):
             raise UsageError(
@@ -394,7 +394,7 @@ class Run:
 
     def _aside(self, function: Callable[[], object]) -> "Function":
         """For a probe to run. What it reports is no part of this run."""
-        from nightbook.api.watched_function import Function
+        from nightbook.watch.function import Function
 
         def quiet() -> object:
             with self._diverted(lambda values: None):

@@ -5,17 +5,17 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from nightbook.api import auditing
-from nightbook.api.command import execute, filled, last_words
-from nightbook.api.probing import Probe
 from nightbook.api.run import Run
-from nightbook.api.sandboxed import Folders
-from nightbook.api.watched_command import Command
 from nightbook.errors import NightbookError, UsageError
 from nightbook.logs.reading import Reader
 from nightbook.store import secrets
 from nightbook.store.record import FURTHER_KINDS, Better
 from nightbook.store.trace import MAX_STEPS
+from nightbook.watch import auditing
+from nightbook.watch.command import Command
+from nightbook.watch.replaying import Probe
+from nightbook.watch.sandboxed import Folders
+from nightbook.watch.shell import execute, filled, last_words
 
 OUTPUT_FILE, REPLAY_FILE, AUDIT_FILE = "output.log", "replay.log", "audit.log"
 MIN_GATED_SECONDS = 1.0

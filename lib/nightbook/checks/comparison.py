@@ -4,11 +4,12 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from nightbook.checks import changes, quality, speed
-from nightbook.checks.gate import BUDGET
-from nightbook.checks.hints import describe
-from nightbook.checks.stats import student
-from nightbook.checks.traces import first_change
+from nightbook.checks import changes
+from nightbook.checks.gates import quality, speed
+from nightbook.checks.gates.limits import BUDGET
+from nightbook.checks.gates.stats import student
+from nightbook.checks.traces.differences import first_change
+from nightbook.checks.traces.hints import describe
 from nightbook.checks.verdict import judge
 from nightbook.checks.wording import number, percent
 from nightbook.store.baseline import Baseline

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from nightbook.checks.comparison import Difference, compare
-from nightbook.checks.hints import describe
-from nightbook.checks.pairing import Pair
-from nightbook.checks.traces import first_change
+from nightbook.checks.traces.differences import first_change
+from nightbook.checks.traces.hints import describe
+from nightbook.checks.traces.pairing import Pair
 from nightbook.checks.verdict import judge
 from nightbook.store.baseline import Baseline
 from nightbook.store.record import Kind, RunRecord

@@ -2,7 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from nightbook.checks import changes, gates, health, known, parity, protection, quality, replay, speed
+from nightbook.checks import changes, known_failures, parity, protection
+from nightbook.checks.gates import quality, required, speed
+from nightbook.checks.health import diagnosis
+from nightbook.checks.traces import replay
 from nightbook.checks.wording import command
 from nightbook.store.baseline import Baseline
 from nightbook.store.known import KnownFailure
@@ -20,7 +23,7 @@ def judge(
     listed: Sequence[KnownFailure] = (),
 ) -> RecipeVerdict:
     """`repeats` are confirmation runs with fresh seeds. A skipped check of a kind in `require` is an error."""
-    record = gates.with_stored_loss(record, baseline)
+    record = required.with_stored_loss(record, baseline)
     checks = _checks(record, baseline, repeats, require, listed)
     verdict, message = _conclusion(record, checks, repeats, require)
     files = [file for file in (baseline.replay, baseline.quality, baseline.speed) if file]
@@ -75,12 +78,12 @@ def _checks(
     require: Collection[Kind],
     listed: Sequence[KnownFailure],
 ) -> list[Check]:
-    checks = health.check(record, baseline)
+    checks = diagnosis.check(record, baseline)
     # A repeat that is unhealthy confirms the suspicion, and its numbers are not fit to be averaged.
     sound = []
     for repeat in repeats:
-        found = health.check(gates.with_stored_loss(repeat, baseline), baseline)
-        known.excuse(found, record, listed)
+        found = diagnosis.check(required.with_stored_loss(repeat, baseline), baseline)
+        known_failures.excuse(found, record, listed)
         faults = [check for check in found if check.outcome == "fail"]
         for fault in faults:
             fault.name, fault.message = f"{fault.name}, seed {repeat.seed}", f"With seed {repeat.seed}, {fault.message}"
@@ -102,7 +105,7 @@ def _checks(
         else:
             checks += speed.check(record, baseline.speed, sound, alpha)
     checks += _further(record, require)
-    known.excuse(checks, record, listed)
+    known_failures.excuse(checks, record, listed)
     if record.status == "stopped" and not any(check.outcome == "fail" for check in checks):
         # Its NaN is a known failure. That does not excuse all that went unchecked because of it.
         message = "The run stopped at its known failure, so it was not held against this baseline."
@@ -111,7 +114,7 @@ def _checks(
         ]
         for check in lost:
             check.outcome, check.message = "fail", f"{message} To excuse that too, list the check {check.kind}."
-        known.excuse(lost, record, listed)
+        known_failures.excuse(lost, record, listed)
     return checks
 
 

@@ -26,8 +26,8 @@ def accept(
     suite: options.SuiteFolder = None,
 ) -> None:
     """Store finished runs, or recent nights, as the baseline."""
-    from nightbook.workflows.accept import accept as accept_runs
-    from nightbook.workflows.accept import accept_nights
+    from nightbook.workflows.baselines.accept import accept as accept_runs
+    from nightbook.workflows.baselines.accept import accept_nights
 
     found, kinds = options.find_suite(context, suite), options.kinds(checks)
     if nights:

@@ -16,8 +16,8 @@ import typer
 from nightbook.errors import NightbookError, UsageError
 
 if TYPE_CHECKING:
-    from nightbook.api.watched_command import Command
     from nightbook.store.record import Finding, Protection
+    from nightbook.watch.command import Command
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 WriteThrough = Annotated[
@@ -37,7 +37,7 @@ def audit(
     write_through: WriteThrough = None,
 ) -> None:
     """Look for bugs in the first steps of an unchanged training. It exits with 1 on one, and 3 if it cannot look."""
-    from nightbook.api import auditing
+    from nightbook.watch import auditing
 
     allowed = {name.strip(): reason.strip() for name, _, reason in (one.partition("=") for one in allow or ())}
     if not all(allowed.values()):
@@ -55,7 +55,7 @@ def same(
     write_through: WriteThrough = None,
 ) -> None:
     """Compare two commands' gradients and updates. It exits with 1 if they differ, and 3 if it cannot tell."""
-    from nightbook.api import sameness
+    from nightbook.watch import sameness
 
     def find(watched: _Commands) -> list["Finding"]:
         return [sameness.compare("", watched(first), watched(second), steps)]
@@ -81,12 +81,12 @@ def _quoted(word: str) -> str:
 
 
 def _report(name: str, find: Callable[[_Commands], list["Finding"]], write_through: list[Path], as_json: bool) -> None:
-    from nightbook.api.watched_command import Command
     from nightbook.checks.verdict import of_findings
     from nightbook.machine import device
     from nightbook.report import text
     from nightbook.store import secrets
     from nightbook.store.summary import EXIT_CODES, RecipeVerdict
+    from nightbook.watch.command import Command
 
     if sys.stderr.isatty():
         print("Running it, up to its first steps...", file=sys.stderr)

@@ -26,8 +26,8 @@ def bisect(
 ) -> None:
     """Find the commit that changed a recipe's computation, quality or speed."""
     from nightbook.cli.terminal import Terminal
-    from nightbook.workflows.bisect import Search
-    from nightbook.workflows.bisect import bisect as find
+    from nightbook.workflows.revisions.bisect import Search
+    from nightbook.workflows.revisions.bisect import bisect as find
 
     found = options.find_suite(context, suite)
     request = options.request(found, [recipe], profile, device, parameters, checks, "", out, timeout)

@@ -38,7 +38,7 @@ def compare(
     """
     from nightbook.checks.comparison import Comparisons
     from nightbook.cli.terminal import Terminal
-    from nightbook.workflows import compare as comparing
+    from nightbook.workflows.revisions import compare as comparing
 
     finished = [name for name in (a, b) if comparing.is_result(name)]
     if len(finished) == 1:

@@ -29,8 +29,9 @@ def cron(
     """Print a crontab line that runs the suite every night, and is quiet when it passes."""
     from nightbook.machine.device import usual_device
     from nightbook.store.parameters import anchored
-    from nightbook.workflows import cron, plan
-    from nightbook.workflows.notify import Notifier
+    from nightbook.workflows import plan
+    from nightbook.workflows.nightly import cron
+    from nightbook.workflows.nightly.notify import Notifier
 
     found = options.find_suite(context, suite)
     request = options.request(found, recipes, profile, device, parameters, checks, require, out, timeout)

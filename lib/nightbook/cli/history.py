@@ -24,7 +24,7 @@ def history(
     suite: options.SuiteFolder = None,
 ) -> None:
     """Show each metric's trend, and the nights on which its level changed."""
-    from nightbook.checks.trends import trends
+    from nightbook.checks.history.trends import trends
     from nightbook.checks.wording import number
     from nightbook.report.export import write_csv
     from nightbook.store.history import COLUMNS, opened

@@ -23,7 +23,7 @@ def import_baseline(
 ) -> None:
     """Make a recipe's baseline from Paddle's KPI files, or from logs."""
     from nightbook.machine.device import choose
-    from nightbook.workflows import importing
+    from nightbook.workflows.baselines import importing
 
     if both := set(higher or ()) & set(lower or ()):
         raise UsageError(f"{both.pop()} is given as both --higher and --lower. Choose one.")

@@ -25,7 +25,7 @@ def record(
 ) -> None:
     """Run several seeds of each recipe, and store them as its baseline."""
     from nightbook.cli.terminal import Terminal
-    from nightbook.workflows.baselining import record_baselines
+    from nightbook.workflows.baselines.recording import record_baselines
 
     found = options.find_suite(context, suite)
     request = options.request(found, recipes, profile, device, parameters, checks, require, out, timeout, scheduler)

@@ -43,8 +43,9 @@ def run(
     from nightbook.cli.terminal import Terminal
     from nightbook.store import secrets
     from nightbook.store.summary import EXIT_CODES
-    from nightbook.workflows import folders, night, plan
-    from nightbook.workflows.notify import Notifier
+    from nightbook.workflows import plan
+    from nightbook.workflows.nightly import folders, night
+    from nightbook.workflows.nightly.notify import Notifier
 
     notifier, terminal, folder = Notifier(notify or (), heartbeat, report_url), Terminal(quiet), None
     # A person who mistypes sees the message, and keeps the last night. Nobody may be there to see an unattended one.
@@ -91,7 +92,7 @@ def _suite(folder: Path | None, out: Path | None, unattended: bool) -> Suite:
 
 def _prepare_and_start_again(command: str, request: "Request", folder: Path | None) -> None:
     """The command may replace our own code, so a new process runs the night, in the folder that this one began."""
-    from nightbook.workflows.cron import run_first
+    from nightbook.workflows.nightly.cron import run_first
 
     run_first(command, request.suite.root, "--before")
     try:

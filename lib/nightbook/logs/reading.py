@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from nightbook.checks import health
+from nightbook.checks.health import diagnosis
 from nightbook.checks.wording import number
 from nightbook.errors import NightbookError, UsageError, unknown
 from nightbook.logs import file_contents, final_metrics, other_curves
@@ -150,7 +150,7 @@ class Reader:
                 raise unknown(f"metric of {source}", name, counts)
         scores = any(metric.kind == "quality" for metric in record.metrics.values())
         has_kpis = any(other.level == "kpi" for other in self._series)
-        if not (key or scores or has_kpis or record.expectations or any(health.diagnoses(record))):
+        if not (key or scores or has_kpis or record.expectations or any(diagnosis.diagnoses(record))):
             seen = f" It has the series {', '.join(list(counts)[-10:])}." if counts else ""
             raise NightbookError(
                 f"{source} has no loss, no score and no crash, so there is nothing to judge.{seen} "
@@ -180,10 +180,10 @@ def read_log(
 def _verdict(record: RunRecord) -> tuple[LogVerdict, str, Step | None]:
     """A run that diverged is called so even if it then crashed, since the divergence is what must be fixed."""
     as_if_finished = record.model_copy(update={"status": "finished"})
-    found = [diagnosis for _, diagnosis in health.diagnoses(as_if_finished)]
-    broken = next((diagnosis for diagnosis in found if diagnosis.verdict == "nonfinite"), None)
+    found = [one for _, one in diagnosis.diagnoses(as_if_finished)]
+    broken = next((one for one in found if one.verdict == "nonfinite"), None)
     if record.error:
-        if diverged := next((diagnosis for diagnosis in found if diagnosis.verdict == "diverged"), None):
+        if diverged := next((one for one in found if one.verdict == "diverged"), None):
             return "diverged", f"{diverged.message}\nThen it crashed. {record.error}", diverged.first_bad_step
         if broken:
             return "crashed", f"{record.error}\nBefore that, {broken.message}", broken.first_bad_step

@@ -12,7 +12,7 @@ import torch
 from torch.autograd.profiler import profile
 from torch.compiler import config as compiler_config
 
-from nightbook.probes.precision import allow_tf32, of_float32
+from nightbook.probes.tf32 import allow_tf32, of_float32
 
 
 def problem_with(device: str) -> str:

@@ -8,9 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from nightbook.checks import gates, quality, traces
-from nightbook.checks.curves import window_means
+from nightbook.checks.gates import quality, required
+from nightbook.checks.gates.curve_windows import window_means
 from nightbook.checks.parity import BLIND, differs
+from nightbook.checks.traces import differences
 from nightbook.checks.verdict import judge
 from nightbook.checks.wording import step
 from nightbook.report.canvas import BLUE, GREY, ORANGE, RED, Picture, key, literal, new_axes, styled
@@ -27,14 +28,14 @@ _TROUBLE = ("fail", "known", "suspect")
 
 def of_run(record: RunRecord, baseline: Baseline, verdict: RecipeVerdict | None = None) -> list[Picture]:
     """What failed comes first. The last curve's caption names those that are left out."""
-    record, checks = gates.with_stored_loss(record, baseline), (verdict or judge(record, baseline)).checks
+    record, checks = required.with_stored_loss(record, baseline), (verdict or judge(record, baseline)).checks
     about = {name: [check for check in checks if check.curve == name] for name in record.curves}
     failed = {name for name in about if any(check.outcome in _TROUBLE for check in about[name])}
     names = [name for name, found in record.curves.items() if len(found.steps) > 1 or name in failed]
     names.sort(key=lambda name: (name not in failed, name != record.loss_name))
     pictures = [curve(name, record, baseline, about[name]) for name in names[:MAX_FIGURES]]
     pictures[-1:] = _noting(pictures[-1:], names[MAX_FIGURES:])
-    if baseline.replay and (both := traces.changed(baseline.replay.traces, record.traces)):
+    if baseline.replay and (both := differences.changed(baseline.replay.traces, record.traces)):
         pictures.insert(0, replay_map(*both))
     compared = sorted(filter(record.parity.get, record.parity), key=lambda n: not any(map(differs, record.parity[n])))
     parities = [parity(name, record.parity[name]) for name in compared[:MAX_FIGURES]]

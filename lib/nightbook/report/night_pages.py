@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
-from nightbook.checks.trends import Trend
+from nightbook.checks.history.trends import Trend
 from nightbook.report import html, sparklines, text
 from nightbook.store import files, secrets
 from nightbook.store.summary import SUMMARY_FILE, RecipeVerdict, Summary

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
-from nightbook.checks import traces
-from nightbook.checks.hints import layer_of
-from nightbook.checks.pairing import Pair, distance, pairs
+from nightbook.checks.traces import differences
+from nightbook.checks.traces.hints import layer_of
+from nightbook.checks.traces.pairing import Pair, distance, pairs
 from nightbook.report.canvas import ORANGE, RED, key, literal, new_axes, styled
 from nightbook.store.trace import Trace
 
@@ -20,7 +20,7 @@ _SIZES = {"matches": "#d5e2ea", "under 0.001%": "#fbd9a5", "under 1%": ORANGE, "
 @styled
 def replay_map(stored: Trace, found: Trace) -> tuple[Axes, str]:
     compared = pairs(stored, found)
-    first = traces.origin(compared)
+    first = differences.origin(compared)
     assert first is not None
     forward = [_layer(pair) for pair in compared if pair.phase in ("input", "forward")]
     rows = _rows(list(dict.fromkeys([*forward, *map(_layer, compared)])), _layer(first))

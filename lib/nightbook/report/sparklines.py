@@ -7,7 +7,7 @@ from datetime import datetime
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from nightbook.checks.trends import Trend
+from nightbook.checks.history.trends import Trend
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,10 @@ from nightbook.store.job import Job
 from nightbook.store.record import KINDS, RECORD_FILE, Kind, RunRecord
 from nightbook.store.sources import Sources
 from nightbook.store.suite import QUICK
-from nightbook.testing import FIXTURE, places
-from nightbook.workflows import baselining, folders, storing
-from nightbook.workflows.judging import confirmed_verdict, write_report
+from nightbook.testing import FIXTURE, baseline_paths
+from nightbook.workflows.baselines import recording, storing
+from nightbook.workflows.nightly import folders
+from nightbook.workflows.nightly.judging import confirmed_verdict, write_report
 
 Runs = Generator[Job, RunRecord, None]  # asks for a job, and is sent its record
 _OPTIONS = ("precision", "chance_loss", "confirm")
@@ -37,14 +38,14 @@ class Trial:
         self.again = False  # the test must run once more
         self.aside = ""  # which run this is, if it is not the first
         self._item, self._option = item, item.config.getoption
-        self._suite = places.suite_of(item)
-        self._recipe = places.recipe_of(item, self._suite)
+        self._suite = baseline_paths.suite_of(item)
+        self._recipe = baseline_paths.recipe_of(item, self._suite)
         self._run: Run | None = None
         self._job = Job(
             suite=self._suite.root,
             recipe=self._recipe,
             folder=self._suite.runs / self._recipe,
-            sources=self._suite.runs / places.FOLDER / sources.FOLDER,
+            sources=self._suite.runs / baseline_paths.FOLDER / sources.FOLDER,
             device=self._option("nightbook_device"),
         )
         self._runs = (self._record if self._option("nightbook_record") else self._judge)(self._job)
@@ -56,13 +57,13 @@ class Trial:
         options = self._marked()
         if not self._begun:
             folders.clear(self._job.folder)
-            files.write_text(self._suite.runs / places.FOLDER / ".gitignore", "*\n")
+            files.write_text(self._suite.runs / baseline_paths.FOLDER / ".gitignore", "*\n")
             self._job, self._begun = next(self._runs), True
         job = self._job
         record = job.new_record(
             plain(getattr(getattr(self._item, "callspec", None), "params", {})),
             options=[] if job.device == "auto" else ["--nightbook-device", job.device],
-            test=places.selector_of(self._item),
+            test=baseline_paths.selector_of(self._item),
             confirm=options.get("confirm", True),
             chance_loss=options.get("chance_loss"),
         )
@@ -129,14 +130,14 @@ class Trial:
             self._note(text.describe(verdict))
 
     def _record(self, job: Job) -> Runs:
-        first, *_ = baselining.seed_jobs(job, job.folder, 1)
+        first, *_ = recording.seed_jobs(job, job.folder, 1)
         records = [(yield first)]
         storing.require_healthy(records[0], ())
         job = job.model_copy(update={"kinds": _kinds(records[0], Baseline())})
-        for seeded in baselining.seed_jobs(job, job.folder, self._option("nightbook_runs"))[1:]:
+        for seeded in recording.seed_jobs(job, job.folder, self._option("nightbook_runs"))[1:]:
             records.append((yield seeded))
             storing.require_healthy(records[-1], ())
-        baselining.store(job, records, self._option("nightbook_reason"), self._note, drop_others=True)
+        recording.store(job, records, self._option("nightbook_reason"), self._note, drop_others=True)
 
     def _note(self, line: str) -> None:
         self._item.user_properties.append((FIXTURE, line))

@@ -12,7 +12,7 @@ from nightbook.api.hosts.alone import Alone
 from nightbook.api.hosts.usage import Usage
 from nightbook.api.parameters import as_typed
 from nightbook.api.reports import Reports
-from nightbook.checks.gates import with_stored_loss
+from nightbook.checks.gates.required import with_stored_loss
 from nightbook.errors import NightbookError
 from nightbook.store import secrets
 from nightbook.store.parameters import FROM_JOB

@@ -9,7 +9,7 @@ from nightbook.api.curves import CurveLog
 from nightbook.api.hosts.ahead import Replays
 from nightbook.api.hosts.base import Host
 from nightbook.api.reports import Reports
-from nightbook.checks.traces import changed
+from nightbook.checks.traces.differences import changed
 from nightbook.checks.wording import number, step
 from nightbook.errors import NightbookError
 from nightbook.machine import modules

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from nightbook.checks.divergence import MIN_POINTS
+from nightbook.checks.health.divergence import MIN_POINTS
 from nightbook.logs.series import MAX_POINTS, ORDER, VALUE, Key, Series, new_rows
 from nightbook.logs.text.free_text import NUMBER
 from nightbook.store import roles

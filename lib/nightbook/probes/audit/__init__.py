@@ -6,23 +6,23 @@ from typing import Any
 
 import torch
 
-from nightbook.probes.audit.casts import Casts
-from nightbook.probes.audit.causality import Causality
-from nightbook.probes.audit.clearing import Clearing
-from nightbook.probes.audit.clipping import Clipping
-from nightbook.probes.audit.evaluation import Evaluation
-from nightbook.probes.audit.loading import Loading
-from nightbook.probes.audit.losses import Losses
-from nightbook.probes.audit.modes import Modes
-from nightbook.probes.audit.ranks import Ranks
-from nightbook.probes.audit.recomputing import Recomputing
-from nightbook.probes.audit.restoring import Restoring
-from nightbook.probes.audit.scene import Scene
-from nightbook.probes.audit.schedules import Schedules
-from nightbook.probes.audit.terms import Terms
-from nightbook.probes.audit.tying import Tying
-from nightbook.probes.audit.weights import Weights
-from nightbook.probes.observer import Observer
+from nightbook.probes.audit.context import Scene
+from nightbook.probes.audit.rules.autocast import Casts
+from nightbook.probes.audit.rules.causality import Causality
+from nightbook.probes.audit.rules.checkpointing import Recomputing
+from nightbook.probes.audit.rules.clipping import Clipping
+from nightbook.probes.audit.rules.data import Loading
+from nightbook.probes.audit.rules.evaluation import Evaluation
+from nightbook.probes.audit.rules.gradients import Clearing
+from nightbook.probes.audit.rules.loss import Losses
+from nightbook.probes.audit.rules.loss_terms import Terms
+from nightbook.probes.audit.rules.modes import Modes
+from nightbook.probes.audit.rules.ranks import Ranks
+from nightbook.probes.audit.rules.restoring import Restoring
+from nightbook.probes.audit.rules.schedule import Schedules
+from nightbook.probes.audit.rules.tying import Tying
+from nightbook.probes.audit.rules.weights import Weights
+from nightbook.probes.observe.observer import Observer
 
 # A cause comes before what follows from it, since a verdict quotes the first finding.
 _RULES = (
@@ -55,7 +55,7 @@ class Auditor:
                 rule.experiment()
 
     def report(self) -> dict[str, Any]:
-        """In the shape of `store.probed.AuditReport`."""
+        """In the shape of `store.probe_reports.AuditReport`."""
         flags = [flag for rule in self._rules for flag in rule.flags()]
         held = {rule.NAME: words for rule in self._rules if (words := rule.held())}
         broke = {rule.NAME: rule.broke for rule in self._rules if rule.broke}

@@ -3,9 +3,9 @@
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal
 
-from nightbook.probes import places
-from nightbook.probes.audit.scene import Scene
-from nightbook.probes.observer import Listener
+from nightbook.probes.audit.context import Scene
+from nightbook.probes.observe import source_lines
+from nightbook.probes.observe.observer import Listener
 
 
 class Rule(Listener):
@@ -18,7 +18,7 @@ class Rule(Listener):
 
     def failed(self, error: Exception) -> None:
         """Code that one rule cannot follow must not end the training for the others."""
-        self.broke = f"{error!r:.200}{f' at {place}' if (place := places.line()) else ''}"
+        self.broke = f"{error!r:.200}{f' at {place}' if (place := source_lines.line()) else ''}"
         self.scene.observer.listeners = [other for other in self.scene.observer.listeners if other is not self]
 
     def hooks(self) -> list[AbstractContextManager[Any]]:
@@ -46,7 +46,7 @@ class Rule(Listener):
         """`subject` and `problem` make a sentence. By default, the place is the user's line that is running."""
         if (subject, problem) not in self._flags:
             flag = {"rule": self.NAME, "outcome": outcome, "subject": subject, "problem": problem, "fix": fix}
-            self._flags[subject, problem] = flag | {"place": places.line() if place is None else place}
+            self._flags[subject, problem] = flag | {"place": source_lines.line() if place is None else place}
 
     def flags(self) -> list[dict[str, str]]:
         lasting = dict(self._flags)

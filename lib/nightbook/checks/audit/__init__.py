@@ -1,0 +1,1 @@
+"""From what the audit saw to its findings."""

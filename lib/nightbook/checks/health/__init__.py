@@ -1,0 +1,1 @@
+"""Whether a run is sound, which needs no baseline."""

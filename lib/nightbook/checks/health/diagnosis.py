@@ -1,0 +1,79 @@
+"""Health: did the run stay finite, learn, keep its own promises, and report all that it should?"""
+
+import math
+from collections.abc import Iterator
+
+from nightbook.checks.health import gan_and_rl, loss
+from nightbook.checks.wording import number
+from nightbook.store.baseline import Baseline
+from nightbook.store.record import Metric, RunRecord
+from nightbook.store.summary import Check
+
+
+def check(record: RunRecord, baseline: Baseline | None = None) -> list[Check]:
+    checks = list(_finite_and_learning(record))
+    checks += [_check(name, fact.holds, fact.message) for name, fact in record.expectations.items()]
+    checks += [_bounds(name, metric) for name, metric in record.metrics.items() if metric.has_limits]
+    if record.status == "finished":
+        checks.append(_complete(record, baseline or Baseline()))
+    return checks
+
+
+def _check(name: str, good: bool, message: str) -> Check:
+    return Check(kind="health", name=name, outcome="pass" if good else "fail", message=message)
+
+
+def diagnoses(record: RunRecord) -> Iterator[tuple[str, loss.Diagnosis]]:
+    """That of the loss, and of each other curve that is not finite."""
+    if main := record.loss_name:
+        curve = record.curves[main]
+        # A run that was cut short had no time to learn.
+        whole = record.status == "finished"
+        if (
+            found := (gan_and_rl.diagnose(record, main) or loss.diagnose(main, curve, record.chance_loss))
+            if whole
+            else loss.nonfinite(main, curve, is_loss=True)
+        ):
+            yield main, found
+    elif record.status == "finished":
+        yield from gan_and_rl.by_reward_alone(record)
+    for name, curve in record.curves.items():
+        look = loss.stuck_gradient if curve.role_as(name) == "gradient" else loss.nonfinite
+        if name != main and (found := look(name, curve)):
+            yield name, found
+
+
+def _finite_and_learning(record: RunRecord) -> Iterator[Check]:
+    for name, found in diagnoses(record):
+        marked = found.first_bad_step if found.verdict == "diverged" else found.spike
+        steps = None if marked is None else (marked, marked)
+        yield _check(name, found.verdict == "healthy", found.message).model_copy(update={"curve": name, "steps": steps})
+    for name, metric in record.metrics.items():
+        if not math.isfinite(metric.value):
+            yield _check(name, False, f"{name} is {metric.value}.")
+
+
+def _bounds(name: str, metric: Metric) -> Check:
+    judged = metric.breach if metric.breach and metric.within_limits else metric
+    low, high = judged.at_least, judged.at_most
+    limits = [f"{word} {number(limit)}" for word, limit in (("at least", low), ("at most", high)) if limit is not None]
+    message = f"{name} is {number(judged.value)}, and must be {' and '.join(limits)}."
+    if judged is not metric:
+        message += f" A later call reported {number(metric.value)}. To follow a value through training, use run.log."
+    found = _check(f"{name} limit", judged.within_limits, message)
+    return found.model_copy(update={"value": judged.value, "low": low, "high": high})
+
+
+def _complete(record: RunRecord, baseline: Baseline) -> Check:
+    if not record.trained:
+        return _check("finished", True, "The notebook ran as far as the checks that were asked for.")
+    stored = [file for file in (baseline.quality, baseline.speed) if file]
+    missing = [name for file in stored for name in file.metric_names if name not in record.metrics]
+    missing += [f"the curve {name}" for file in stored for name in file.windows if name not in record.curves]
+    if missing:
+        message = f"The run did not report {', '.join(missing)}, which the baseline has."
+        return Check(kind="health", name="finished", outcome="fail", message=message, recordable=True)
+    measured = record.curves or record.metrics or record.expectations or record.parity or record.replay
+    if not (measured or (record.test and record.findings)):
+        return _check("finished", False, "The run reported nothing. Call run.log or run.result in the notebook.")
+    return _check("finished", True, "The notebook ran to its end.")

@@ -1,0 +1,133 @@
+"""What the rules share: names, the running layers, the latest training calls, and which gradients a pass reached."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer
+
+from nightbook.probes.float64.randomness import seeded
+from nightbook.probes.observe import fingerprints, private, source_lines
+from nightbook.probes.observe.names import Names
+from nightbook.probes.observe.observer import Listener, Observer, leaves
+from nightbook.probes.observe.private import Args, Kwargs
+from nightbook.probes.parity.passes import Step, buffers_restored
+
+_Stamp = tuple[Callable[[], Tensor | None], int]  # which tensor a gradient is, and how often it was changed
+
+
+class Scene(Listener):
+    """It hears of each event before the rules do."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        self.names = Names(observer.modules)
+        self.layers: list[nn.Module] = []  # that are running, from the model inwards
+        self.owners: dict[Tensor, nn.Module | None] = {}  # each trainable tensor that was met
+        self.calls: dict[nn.Module, Step] = {}  # each model's latest call with gradients on
+        self.touched: set[Tensor] = set()  # whose gradients the last backward pass wrote
+        self.had: set[Tensor] = set()  # those with a gradient other than zero before that pass
+        self.trained: set[Tensor] = set()  # that a step was given a gradient for
+        self.made_at: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+        self.passes = 0
+        self.sharded = False
+        self._stamps: dict[Tensor, _Stamp | None] = {}
+        self._met_in: dict[nn.Module, int] = {}
+
+    def name(self, thing: Tensor | nn.Module) -> str:
+        """A tensor that has replaced another has its name."""
+        if isinstance(thing, Tensor):
+            return re.sub(r"(?<!^parameter)#\d+$", "", self.names.of_parameter(thing))
+        return self.names.of_module(thing)
+
+    def trains(self, module: nn.Module) -> bool:
+        return self.sharded or any(parameter in self.trained for parameter in module.parameters())
+
+    def latest_trained(self) -> list[tuple[nn.Module, Step]]:
+        """A few models to try things on. Ranks that share shards would have to do so together, so they have none."""
+        return [] if self.sharded else [pair for pair in self.calls.items() if self.trains(pair[0])][-4:]
+
+    def held(self) -> dict[Tensor, Optimizer]:
+        return {p: one for one in self.observer.optimizers for group in one.param_groups for p in group["params"]}
+
+    def edited(self, parameter: Tensor) -> bool:
+        """Whether the user's own code has changed its gradient since the backward pass."""
+        return not _same(self._stamps.get(parameter), _stamp(parameter))
+
+    def note_change(self, parameters: Sequence[Tensor], change: Callable[[], Any]) -> Any:
+        """Make a `change` that is torch's own, such as unscaling."""
+        unedited = [parameter for parameter in parameters if not self.edited(parameter)]
+        result = change()
+        self._stamps |= {parameter: _stamp(parameter) for parameter in unedited}
+        return result
+
+    @contextmanager
+    def aside(self, model: nn.Module, *listeners: Listener) -> Iterator[None]:
+        """For a call of `model` that only `listeners` hear of, and that leaves no mark."""
+        running, self.layers = self.layers, []
+        try:
+            with self.observer.telling_only(self, *listeners), seeded(0), torch.no_grad(), buffers_restored(model):
+                yield
+        finally:
+            self.layers = running
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        self.made_at.setdefault(optimizer, source_lines.line())
+
+    def model_called(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        if self._met_in.get(model) != self.observer.steps:
+            self._met_in[model] = self.observer.steps
+            self.names.adopt_whole(model)
+            self.sharded |= any(map(private.is_sharded, model.parameters())) or private.in_first_fsdp(model)
+            for layer in model.modules():
+                self._meet(layer)
+        if not private.is_evaluating():
+            self.calls.pop(model, None)
+            self.calls[model] = Step(*private.map_tensors(Tensor.detach, (args, kwargs)))
+
+    def layer_called(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        self.layers.append(layer)
+        if layer not in self.names.modules:  # it is not registered in its model
+            self._meet(layer)
+
+    def layer_returned(self, layer: nn.Module, output: Any) -> None:
+        self.layers.pop()
+
+    def backward_begins(self, losses: Sequence[Tensor], scale: float) -> None:
+        loose = [] if self.sharded or self.observer.steps > 2 else leaves(loss.grad_fn for loss in losses)
+        for parameter in (*self.held(), *(leaf for leaf in loose if isinstance(leaf, nn.Parameter))):
+            if parameter.requires_grad:
+                self.owners.setdefault(parameter, None)
+        self._stamps = {parameter: _stamp(parameter) for parameter in self.owners}
+        self.had = {parameter for parameter in self.owners if fingerprints.any_nonzero(parameter.grad)}
+
+    def backward_ended(self, scale: float) -> None:
+        before, self._stamps = self._stamps, {parameter: _stamp(parameter) for parameter in self.owners}
+        self.touched = {p for p, stamp in self._stamps.items() if stamp and not _same(before.get(p), stamp)}
+        self.passes += 1
+
+    def gradients_given(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+        self.trained.update(parameter for parameter in parameters if parameter.grad is not None)
+
+    def stepped(self, before: dict[Tensor, Tensor]) -> None:
+        self.trained.update(
+            p for p, kept in before.items() if p not in self.trained and self.observer.has_moved(p, kept)
+        )
+
+    def _meet(self, layer: nn.Module) -> None:
+        for parameter in self.names.own_parameters(layer):
+            if parameter.requires_grad and parameter.is_leaf and not nn.parameter.is_lazy(parameter):
+                self.owners[parameter] = layer
+
+
+def _stamp(parameter: Tensor) -> _Stamp | None:
+    gradient = parameter.grad
+    return None if gradient is None else (weakref.ref(gradient), private.version(private.local(gradient)))
+
+
+def _same(one: _Stamp | None, other: _Stamp | None) -> bool:
+    return one[0]() is other[0]() and one[1] == other[1] if one and other else one is other

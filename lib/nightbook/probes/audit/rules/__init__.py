@@ -1,0 +1,1 @@
+"""A file for each rule, under the name that users see."""

@@ -1,0 +1,110 @@
+"""Clipping comes between the last backward pass and the step, and both see unscaled gradients."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim.optimizer import Optimizer
+
+from nightbook.probes.audit.context import Scene
+from nightbook.probes.audit.rule import Rule
+from nightbook.probes.observe import private_hooks, source_lines
+from nightbook.probes.observe.private import around
+
+_MEASURES = 1e4  # with a limit this high, the call only measures the norm
+_CLIPPING, _SCALER = "clipping", "the loss scaler"
+
+
+@dataclass
+class _Clip:
+    tensors: set[Tensor]
+    limit: float
+    bites: bool
+    place: str
+    early: bool = False  # a backward pass came after it
+    partial: bool = False  # which added to what it had clipped
+
+
+class Clipping(Rule):
+    NAME = "clipping"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._clips: list[_Clip] = []
+        self._scaled: dict[Tensor, float] = {}  # the gradients that carry a loss scale
+        self._unscaled: set[Tensor] = set()
+        self._too_early: Counter[str] = Counter()
+        self._empty: str | None = None  # the place of a call with nothing to clip
+        self._in_time = self._any_scaled = False
+
+    def hooks(self) -> list[AbstractContextManager[Any]]:
+        scaler = (around(GradScaler, name, self._unscaling) for name in ("unscale_", "step"))
+        return [private_hooks.around_clipping(self._clipping), *scaler]
+
+    def _clipping(self, clip: Callable[[], None], tensors: list[Tensor], limit: float, bites: bool) -> None:
+        owners = {id(parameter.grad): parameter for parameter in self.scene.owners}
+        tensors = [owners.get(id(tensor), tensor) for tensor in tensors]
+        if not tensors:
+            self._empty = source_lines.line()
+        elif limit < _MEASURES:
+            self._clips.append(_Clip(set(tensors), limit, bites, source_lines.line()))
+        self.scene.note_change(tensors, clip)
+
+    def _unscaling(
+        self, real: Callable[..., Any], scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        tensors = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        fresh = [tensor for tensor in tensors if tensor not in self._unscaled]
+        scale = max((self._scaled.pop(tensor, 1.0) for tensor in fresh), default=1.0)
+        self._unscaled.update(fresh)
+        for clip in self._clips:
+            # A limit may have been multiplied by the scale.
+            if (
+                scale > 1
+                and not clip.early
+                and not clip.tensors.isdisjoint(fresh)
+                and clip.limit < max(scale / 100, 20)
+            ):
+                problem = "sees gradients that still carry the loss scale, so they reach the optimizer far too small"
+                self.flag(_CLIPPING, problem, "Call scaler.unscale_(optimizer) before it.", clip.place)
+        return self.scene.note_change(tensors, lambda: real(scaler, optimizer, *args, **kwargs))
+
+    def backward_ended(self, scale: float) -> None:
+        touched = self.scene.touched
+        self._unscaled -= touched
+        self._any_scaled |= scale != 1
+        self._scaled = {p: one for p, one in self._scaled.items() if p in self.scene.had}
+        self._scaled |= dict.fromkeys(touched if scale != 1 else (), scale)
+        for clip in self._clips:
+            if not clip.early and (again := clip.tensors & touched):
+                clip.early, clip.partial = True, not again.isdisjoint(self.scene.had)
+
+    def gradients_given(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
+        if any(p in self._scaled and p.grad is not None and not self.scene.edited(p) for p in parameters):
+            self.flag(_SCALER, "is passed over, so the step gets scaled gradients", "Call scaler.step(optimizer).")
+        own = [clip for clip in self._clips if not clip.tensors.isdisjoint(parameters)]
+        self._clips = [clip for clip in self._clips if clip.tensors.isdisjoint(parameters)]
+        if own and all(clip.early for clip in own):
+            self._too_early[own[-1].place] += 1
+        elif own:
+            self._in_time = True
+            if partial := next((clip for clip in own if clip.partial and clip.bites), None):
+                problem = "cuts down a sum of gradients that is not yet whole"
+                self.flag(_CLIPPING, problem, "Clip once, after the step's last backward pass.", partial.place)
+
+    def conclude(self) -> None:
+        if self._empty is not None and not self._in_time:
+            fix = "A generator is used up at once. Give it model.parameters() anew."
+            self.flag(_CLIPPING, "is given no tensors", fix, self._empty)
+        for place, steps in self._too_early.items():
+            if steps > 1 or not self._in_time:
+                problem = "does not come between the last backward pass and the step, so the step is not clipped"
+                self.flag(_CLIPPING, problem, "Move it to just before optimizer.step().", place)
+
+    def held(self) -> str:
+        clipped = "Clipping came between the last backward pass and the step." * self._in_time
+        return f"{clipped} {'Gradients were unscaled in time.' * self._any_scaled}".strip()

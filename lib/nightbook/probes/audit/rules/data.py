@@ -1,0 +1,175 @@
+"""Workers and epochs do not repeat their order, their batches or their random numbers."""
+
+import linecache
+import math
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+from nightbook.probes.audit import stored_samples, worker_randomness
+from nightbook.probes.audit.context import Scene
+from nightbook.probes.audit.rule import Rule
+from nightbook.probes.observe import fingerprints, private, private_hooks, source_lines
+from nightbook.probes.observe.private import around
+
+_KEPT = 64  # of an epoch's first batches
+_NO_CHANCE = 1e-6  # that shuffling gives the same order again
+_SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_LOADER = "the loader"
+
+
+@dataclass(eq=False)
+class _Epoch:
+    loader: DataLoader[Any]
+    place: str
+    may_set_epoch: bool
+    indices: list[Any] = field(default_factory=list)  # for each batch
+    batches: list[int] = field(default_factory=list)  # their digests, where workers stream them
+    model: nn.Module | None = None  # that trains on it
+
+    @property
+    def order(self) -> list[str]:
+        return [repr(one) for index in self.indices for one in (index if isinstance(index, list) else [index])]
+
+    @property
+    def samplers(self) -> list[Any]:
+        outer = [self.loader.sampler, self.loader.batch_sampler]
+        return [*outer, *(getattr(sampler, "sampler", None) for sampler in outer)]
+
+
+class Loading(Rule):
+    NAME = "data"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._epochs: list[_Epoch] = []
+        self._of: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()  # by the iterator
+        self._opening: _Epoch | None = None
+        self._latest: _Epoch | None = None  # that gave a batch, and has not ended
+        self._per_epoch: weakref.WeakSet[Any] = weakref.WeakSet()  # loaders that were built in a loop over epochs
+        self._asked: set[int] = set()
+        self._held: dict[str, None] = {}
+
+    def hooks(self) -> list[AbstractContextManager[Any]]:
+        return [
+            around(DataLoader, "__init__", self._made),
+            around(DataLoader, "__iter__", self._opened),
+            private_hooks.around_next_index(self._index),
+            private_hooks.around_next_batch(self._batch),
+        ]
+
+    def _made(self, make: Callable[..., None], loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
+        make(loader, *args, **kwargs)
+        if any(
+            source_lines.is_users(frame.f_code.co_filename) and "epoch" in frame.f_locals
+            for frame in source_lines.frames()
+        ):
+            self._per_epoch.add(loader)
+
+    def _opened(self, start: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+        may_set_epoch = isinstance(loader.sampler, data.DistributedSampler) and _callers_mention("set_epoch")
+        self._opening = epoch = _Epoch(loader, source_lines.line(), may_set_epoch)
+        try:
+            iterator = start(loader)
+        finally:
+            self._opening = None
+        self._of[iterator] = epoch
+        return iterator
+
+    def _index(self, real: Callable[..., Any], iterator: Any) -> Any:
+        index = real(iterator)
+        if (epoch := self._opening or self._of.get(iterator)) and len(epoch.indices) < _KEPT:
+            epoch.indices.append(index)
+        return index
+
+    def _batch(self, real: Callable[..., Any], iterator: Any) -> Any:
+        if not (epoch := self._of.get(iterator)):
+            return real(iterator)
+        self._latest = None
+        batch = real(iterator)
+        self._latest = epoch
+        streams = isinstance(epoch.loader.dataset, data.IterableDataset) and epoch.loader.num_workers > 1
+        if streams and len(epoch.batches) < _KEPT and private.tensors_in(batch):
+            epoch.batches.append(fingerprints.digest(batch))
+        return batch
+
+    def backward_ended(self, scale: float) -> None:
+        if self._latest and self._latest not in self._epochs:
+            self._latest.model = next((model for model in reversed(self.scene.calls)), None)
+            self._epochs.append(self._latest)
+
+    def stepped(self, before: dict[Tensor, Tensor]) -> None:
+        for epoch in self._epochs:
+            dataset = epoch.loader.dataset
+            has_workers = epoch.loader.num_workers and epoch.indices and not isinstance(dataset, data.IterableDataset)
+            if has_workers and id(dataset) not in self._asked and len(self._asked) < 2:
+                self._asked.add(id(dataset))
+                self._try_workers(epoch)
+
+    def _try_workers(self, epoch: _Epoch) -> None:
+        with self.scene.observer.telling_only():
+            found = worker_randomness.repeats(
+                epoch.loader, epoch.indices[0], anew_each_epoch=epoch.loader in self._per_epoch
+            )
+        if found:
+            among, generator = found
+            fix = "Seed it in worker_init_fn from torch.utils.data.get_worker_info().seed, which is new each time."
+            self.flag(_LOADER, f"draws the same random numbers in each {among}, from {generator}", fix, epoch.place)
+        elif found is not None:
+            self._held["The workers' random numbers did not repeat."] = None
+
+    def experiment(self) -> None:
+        for epoch in {id(epoch.loader.dataset): epoch for epoch in self._epochs if epoch.indices}.values():
+            loader, first = epoch.loader, epoch.indices[0]
+            lasting = not loader.num_workers or loader.persistent_workers  # a worker's copy is new in each epoch
+            if lasting and (
+                name := stored_samples.changed_by_fetch(loader.dataset, first[0] if isinstance(first, list) else first)
+            ):
+                problem = "is changed in place each time a sample is fetched, so the data drift from epoch to epoch"
+                self.flag(name, problem, "Transform a copy of the stored sample.", epoch.place)
+
+    def conclude(self) -> None:
+        for number, epoch in enumerate(self._epochs):
+            stride, batches = epoch.loader.num_workers, epoch.batches
+            if (
+                batches
+                and len(set(batches)) > 1
+                and all(one == batches[at - at % stride] for at, one in enumerate(batches[: 2 * stride]))
+            ):
+                fix = "Let the data set give each worker its own share, by torch.utils.data.get_worker_info()."
+                self.flag(_LOADER, "gets the same batches from each of its workers", fix, epoch.place)
+            if any(isinstance(one, _SHUFFLERS) or getattr(one, "shuffle", False) is True for one in epoch.samplers):
+                earlier = (one for one in self._epochs[:number] if one.loader.dataset is epoch.loader.dataset)
+                self._order(epoch, [one for one in earlier if one.model is epoch.model])
+
+    def _order(self, epoch: _Epoch, earlier: list[_Epoch]) -> None:
+        sampler, order = epoch.loader.sampler, epoch.order
+        sets = any(hasattr(one, "set_epoch") for one in epoch.samplers)
+        fix = "Call sampler.set_epoch(epoch) before each epoch." if sets else "Seed once, and not before each epoch."
+        chance = 1.0
+        for other in earlier:
+            shared = min(len(order), len(other.order))
+            if order[:shared] == other.order[:shared]:
+                chance /= math.factorial(min(len(set(order[:shared])), 20))
+            else:
+                self._held["Each epoch had its own order."] = None
+        if chance < _NO_CHANCE:
+            self.flag(_LOADER, "is meant to shuffle, but has the same order in each epoch", fix, epoch.place)
+        never_set = isinstance(sampler, data.DistributedSampler) and not (epoch.may_set_epoch or sampler.epoch)
+        if never_set and len(self._epochs) == 1:
+            problem = "has a DistributedSampler whose set_epoch nothing calls, so a second epoch will repeat this order"
+            self.flag(_LOADER, problem, fix, epoch.place, "suspect")
+
+    def held(self) -> str:
+        return " ".join(self._held)
+
+
+def _callers_mention(word: str) -> bool:
+    files = {frame.f_code.co_filename for frame in source_lines.frames()}
+    return any(word in line for file in files if not file.startswith("<frozen") for line in linecache.getlines(file))

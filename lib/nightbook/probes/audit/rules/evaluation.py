@@ -1,0 +1,90 @@
+"""In eval mode, a model draws no dropout and changes nothing. The audit also tries that mode by itself."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from nightbook.probes.audit import mode_effects
+from nightbook.probes.audit.context import Scene
+from nightbook.probes.audit.rule import Rule
+from nightbook.probes.observe import fingerprints, private, source_lines
+from nightbook.probes.observe.private import Args, Kwargs
+
+_LOOKS = 3  # at the buffers of each model, in each mode
+
+_Buffers = dict[tuple[nn.Module, str], tuple[Any, int]]
+
+
+class Evaluation(Rule):
+    NAME = "evaluation"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._looks: Counter[tuple[nn.Module, bool]] = Counter()
+        self._before: _Buffers = {}
+        self._changed: dict[bool, dict[tuple[nn.Module, str], str]] = {True: {}, False: {}}  # by the mode
+        self._places: dict[nn.Module, str] = {}
+        self._seen = False
+
+    def model_called(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        self._looks[model, model.training] += 1
+        self._before = _buffers(model) if self._looks[model, model.training] <= _LOOKS else {}
+
+    def model_returned(self, model: nn.Module, output: Any) -> None:
+        self._seen |= output is not None and not model.training
+        after = _buffers(model) if self._before else {}
+        for (layer, name), (shape, checksum) in self._before.items():
+            now = after.get((layer, name))
+            if now and now[0] == shape and now[1] != checksum:
+                self._changed[layer.training].setdefault((layer, name), self._places.get(layer, ""))
+
+    def layer_called(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        if self._before and layer not in self._places and private.persistent_buffers(layer):
+            self._places[layer] = source_lines.line()
+        self._note(mode_effects.of_layer(layer))
+
+    def function_returned(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
+        if self.scene.layers and not self.scene.layers[0].training:
+            self._note(mode_effects.of_function(self.scene.layers[-1], name, args, kwargs))
+
+    def _note(self, switch: mode_effects.Switch | None) -> None:
+        model, layer = self.scene.layers[0], self.scene.layers[-1]
+        if not switch or not switch.on or model.training:
+            return
+        does = "draws dropout" if switch.what == mode_effects.DROPOUT else "updates its running statistics"
+        if not layer.training:
+            self.flag(self.scene.name(layer), f"{does} in eval mode", "Make that depend on self.training.")
+        elif layer not in model.modules():
+            fix = "eval() reaches only registered layers. Make it in __init__, as an attribute or in an nn.ModuleList."
+            self.flag(type(layer).__name__, f"{does} while its model is in eval mode", fix)
+
+    def experiment(self) -> None:
+        for model, call in self.scene.latest_trained():
+            modes = {layer: layer.training for layer in model.modules()}
+            # A model may take other inputs in evaluation.
+            with suppress(Exception), self.scene.aside(model, self):
+                model.eval()
+                call.forward(model)
+            model.train(modes[model])
+            for layer, mode in modes.items():
+                layer.training = mode
+
+    def conclude(self) -> None:
+        for (layer, name), place in self._changed[False].items():
+            if (layer, name) in self._changed[True]:  # else it is a cache
+                problem = "changes in eval mode, so it learns from the held-out data"
+                self.flag(f"{self.scene.name(layer)}.{name}", problem, "Update it only if self.training.", place)
+
+    def held(self) -> str:
+        return "In eval mode, no dropout was drawn, and no statistic changed." if self._seen else ""
+
+
+def _buffers(model: nn.Module) -> _Buffers:
+    """Torch's own quantizers observe in either mode, until they are told to stop."""
+    layers = (layer for layer in model.modules() if not type(layer).__module__.startswith("torch.ao."))
+    found = ((layer, name, buffer) for layer in layers for name, buffer in private.persistent_buffers(layer))
+    return {
+        (layer, name): (one.shape, fingerprints.checksum(one)) for layer, name, one in found if one.is_floating_point()
+    }

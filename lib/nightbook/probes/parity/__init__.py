@@ -1,0 +1,1 @@
+"""Holding a fast path against a float64 reference."""

@@ -1,0 +1,148 @@
+"""Running an unchanged command in a sandbox, with a probe attached to each of its Python processes."""
+
+import errno
+import json
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nightbook.checks import protection
+from nightbook.errors import NightbookError, Unreachable, Unreplayable
+from nightbook.logs.reading import Reader, read_log
+from nightbook.sandbox import caches, landlock, programs
+from nightbook.sandbox.plan import WAYS, Report, Sandbox
+from nightbook.store import secrets
+from nightbook.store.record import Protection
+from nightbook.watch import sandboxed
+from nightbook.watch.inside import process, trackers
+from nightbook.watch.inside.process import News
+from nightbook.watch.reach import Reach
+from nightbook.watch.sandboxed import Folders
+from nightbook.watch.shell import execute, filled, last_words
+from nightbook.watch.training import Training, all_halted
+
+_SITE = str(Path(process.__file__).with_name("site"))
+_LOSSES_WITHOUT_TORCH = 5  # printed before any torch model has run, they show that it trains with something else
+# How the kernel refuses what an ordinary user's overlay cannot do: to copy a file of another owner, to rename an
+# earlier folder, or to change what is mounted.
+_BEYOND_OVERLAY = tuple(map(os.strerror, (errno.EOVERFLOW, errno.EXDEV, errno.EROFS, errno.EBUSY)))
+
+
+@dataclass
+class _Ending:
+    status: int | None  # None if it was stopped
+    heard: list[News]
+    report: Report
+    last_words: str
+    crash: str  # the line of its output that says why it died
+
+    @property
+    def beyond_overlay(self) -> bool:
+        refused = any(words in self.last_words for words in _BEYOND_OVERLAY)
+        return self.report.way == "overlay" and self.status is not None and refused
+
+    def error(self) -> NightbookError:
+        said = [f"The command ended with status {self.status}."]
+        if self.report.refused:
+            said.append(protection.refusal(self.report.refused))
+        elif self.beyond_overlay or (self.report.way == "landlock" and os.strerror(errno.EACCES) in self.last_words):
+            said.append(f"The sandbox may have refused it a change. {protection.WAY_OUT}")
+        return NightbookError(" ".join([*said, self.crash or f"The end of its output: {self.last_words}"]))
+
+
+class Command(Training):
+    """A shell `line` that runs in the folder `home`. After each run, `note` is told how files were protected."""
+
+    noun = "command"
+
+    def __init__(
+        self,
+        line: str,
+        home: Path,
+        device: str,
+        output: Path | None = None,
+        write_through: Folders = (),
+        note: Callable[[Protection], None] = lambda protection: None,
+    ) -> None:
+        secrets.note_command(line)
+        self.line, self._home, self._device, self._output, self._note = line, home, device, output, note
+        self._through, self._ways = sandboxed.exempted(write_through, home), WAYS
+
+    def watch(self, probe: str, steps: int, **settings: Any) -> list[News]:
+        ending = self._run(probe=probe, steps=steps, **settings)
+        if problem := next((news["problem"] for news in ending.heard if news.get("problem")), ""):
+            raise Unreplayable(problem)
+        if not ending.status:
+            return ending.heard
+        if not ending.heard or ending.report.refused:
+            raise ending.error()
+        if (as_written := self._run(probe="none", steps=steps)).status:
+            raise as_written.error()
+        failure = next((news["failure"] for news in ending.heard if news.get("failure") and probe != "audit"), "")
+        how = "under the audit" if probe == "audit" else "in float64"
+        raise Unreplayable(failure or f"It runs as it is written, but {how} it ends with: {ending.last_words}")
+
+    def _run(self, **settings: Any) -> _Ending:
+        with (
+            sandboxed.prepared(self._home, self._through, self._ways, _SITE) as sandbox,
+            filled(self.line, 0, self._device, Path(sandbox.shared)) as (line, variables),
+        ):
+            output, reach = self._output or Path(sandbox.scratch, "output.log"), Reach(sandbox.shared)
+            output.write_bytes(b"")
+            follow = _follower(sandbox.shared, output, reach)
+            status, _ = execute(line, self._home, variables | _attaching(sandbox, settings), follow, sandbox)
+            report, heard = sandboxed.report_of(sandbox), process.heard(sandbox.shared)
+            crash = _crash_in(output) if status and not heard else ""
+            said = (words.replace(sandbox.tree, "") for words in (last_words(output), crash))
+            ending, unreached = _Ending(status, heard, report, *said), reach.problem(report, failed=bool(status))
+        if ending.beyond_overlay and landlock.version():
+            self._ways = WAYS[1:]
+            return self._run(**settings)
+        self._note(
+            Protection(
+                way=report.way, written_through=self._through, refused=report.refused, left_behind=list(report.left)
+            )
+        )
+        if unreached:
+            raise Unreachable(unreached)
+        return ending
+
+
+def _crash_in(output: Path) -> str:
+    with suppress(NightbookError):
+        return read_log(str(output)).record.error
+    return ""
+
+
+def _attaching(sandbox: Sandbox, settings: dict[str, Any]) -> dict[str, str]:
+    return {
+        **trackers.variables(sandbox.shared),
+        **caches.variables(),
+        **programs.SPARE,
+        process.VARIABLE: json.dumps({"folder": sandbox.shared, "parent": os.getpid(), **settings}),
+        "PYTHONPATH": os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")])),
+        "PYTHONHASHSEED": "0",
+    }
+
+
+def _follower(folder: str, output: Path, reach: Reach) -> Callable[[bytes, list[psutil.Process]], bool]:
+    reader = Reader(None, None, {})
+
+    def follow(data: bytes, processes: list[psutil.Process]) -> bool:
+        with output.open("ab") as file:
+            file.write(data)
+        if not reach.holds(processes):
+            return False
+        if not (heard := process.heard(folder)):
+            reader.scanner.feed(data)
+            _, curve = reader.loss_so_far() or ("", None)
+            return not curve or (len(curve.values) < _LOSSES_WITHOUT_TORCH and all(map(math.isfinite, curve.values)))
+        return not all_halted(heard)
+
+    return follow

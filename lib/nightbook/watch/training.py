@@ -1,0 +1,35 @@
+"""A training that a probe can watch, and what its processes tell."""
+
+from typing import Any
+
+from nightbook.watch.inside.process import News
+
+
+class Training:
+    noun: str
+
+    def watch(self, probe: str, steps: int, **settings: Any) -> list[News]:
+        """What each process told. `settings` are those of `Process`.
+
+        A training that fails by itself raises its own error; one that only fails under the probe, `Unreplayable`.
+        """
+        raise NotImplementedError
+
+    def nothing_in(self, heard: list[News]) -> str:
+        """How to say that it made no step."""
+        return f"The {self.noun} {'makes no optimizer step' if heard else 'does not train'} with PyTorch"
+
+
+def turns(heard: list[News]) -> list[list[News]]:
+    """The processes that made a step, by rank. A shell line may train several times, one after another."""
+    found: list[list[News]] = []
+    for news in (news for news in heard if news.get("steps")):
+        if not found or any(other["rank"] == news["rank"] for other in found[-1]):
+            found.append([])
+        found[-1].append(news)
+    return [sorted(turn, key=lambda news: news["rank"]) for turn in found]
+
+
+def all_halted(heard: list[News]) -> bool:
+    halted = [news for news in heard if news.get("halted")]
+    return any(news.get("problem") or len(halted) >= news["ranks"] for news in halted)

@@ -1,0 +1,1 @@
+"""Running a night, and telling people of it."""

@@ -1,0 +1,1 @@
+"""Comparing and bisecting revisions and environments."""
