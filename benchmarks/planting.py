@@ -15,7 +15,8 @@ from nightbook.checks.verdict import judge
 from nightbook.execute import local
 from nightbook.store import baseline
 from nightbook.store.job import Job
-from nightbook.store.record import Kind, RunRecord
+from nightbook.store.kinds import Kind
+from nightbook.store.record import RunRecord
 from nightbook.store.suite import Suite
 from nightbook.store.summary import RecipeVerdict
 

@@ -8,7 +8,7 @@ from support import SCORE, running_in
 from test_replay_commands import TORCHRUN
 
 from nightbook.store.job import Job
-from nightbook.store.record import KINDS, USUAL_KINDS
+from nightbook.store.kinds import KINDS, USUAL_KINDS
 
 TRAIN = """
 import argparse, os, torch, torch.distributed as dist

@@ -12,7 +12,7 @@ from support import BIN, SCORE, alive, pids_in, record, wait_for
 from nightbook.execute.runner import LocalRunner
 from nightbook.machine import device, environment
 from nightbook.store import files, history
-from nightbook.store.record import KINDS
+from nightbook.store.kinds import KINDS
 from nightbook.store.suite import Suite
 from nightbook.workflows import plan
 from nightbook.workflows.nightly import schedule

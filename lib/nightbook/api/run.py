@@ -20,18 +20,8 @@ from nightbook.machine import environment
 from nightbook.machine.load import LoadMeter
 from nightbook.store import files, secrets
 from nightbook.store.job import Job
-from nightbook.store.record import (
-    RECORD_FILE,
-    Better,
-    Curve,
-    Expectation,
-    Finding,
-    Kind,
-    Metric,
-    Protection,
-    RunRecord,
-    Step,
-)
+from nightbook.store.kinds import Kind
+from nightbook.store.record import RECORD_FILE, Better, Curve, Expectation, Finding, Metric, Protection, RunRecord, Step
 from nightbook.store.roles import Resource
 from nightbook.store.summary import RecipeVerdict
 from nightbook.store.trace import MAX_STEPS, Trace

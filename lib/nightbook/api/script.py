@@ -9,7 +9,8 @@ from nightbook.api.run import Run
 from nightbook.errors import NightbookError, UsageError
 from nightbook.logs.reading import Reader
 from nightbook.store import secrets
-from nightbook.store.record import FURTHER_KINDS, Better
+from nightbook.store.kinds import FURTHER_KINDS
+from nightbook.store.record import Better
 from nightbook.store.trace import MAX_STEPS
 from nightbook.watch import auditing
 from nightbook.watch.command import Command

@@ -11,7 +11,8 @@ from nightbook.checks.traces.hints import describe
 from nightbook.checks.traces.pairing import Pair
 from nightbook.checks.verdict import judge
 from nightbook.store.baseline import Baseline
-from nightbook.store.record import Kind, RunRecord
+from nightbook.store.kinds import Kind
+from nightbook.store.record import RunRecord
 
 CONFIDENCE = 0.99
 MIN_SPEED_CHANGE = 0.05

@@ -8,11 +8,10 @@ from nightbook.checks.health import diagnosis
 from nightbook.checks.traces import replay
 from nightbook.checks.wording import command
 from nightbook.store.baseline import Baseline
+from nightbook.store.kinds import FURTHER_KINDS, KINDS, STORED_KINDS, TABLE, USUAL_KINDS, Kind, are_all_usual
 from nightbook.store.known import KnownFailure
-from nightbook.store.record import FURTHER_KINDS, KINDS, USUAL_KINDS, Finding, Kind, RunRecord, gravest
+from nightbook.store.record import Finding, RunRecord, gravest
 from nightbook.store.summary import Check, RecipeVerdict, Verdict
-
-_NEED_BASELINE: tuple[Kind, ...] = ("replay", "quality", "speed")
 
 
 def judge(
@@ -31,7 +30,7 @@ def judge(
         what = "the baseline's" if files else "its profile"
         message = f"This run differs from {what} ({'; '.join(overrides)}). {message}"
     message = " ".join([message, *record.notes, *protection.sentences(record.protection, beside=message)])
-    asked = [] if _all_usual(record) else ["--checks", ",".join(record.kinds)]
+    asked = [] if are_all_usual(record.kinds) else ["--checks", ",".join(record.kinds)]
     return RecipeVerdict(
         name=record.recipe,
         profile=record.profile,
@@ -44,25 +43,24 @@ def judge(
         cell=record.cell,
         protection=record.protection,
         reproduce=command("run", record, *asked),
-        accept=command("record", record, *asked) + f' --{"nightbook-" * bool(record.test)}reason "..."',
+        accept=command("record", record, *asked) + (' --nightbook-reason "..."' if record.test else ' --reason "..."'),
         seconds=record.seconds,
     )
 
 
-def of_findings(name: str, findings: Sequence[Finding]) -> RecipeVerdict:
-    """The verdict on a command that was only audited, or held against another."""
-    checks = [Check(**finding.model_dump()) for finding in findings]
+def of_findings(kind: Kind, findings: Sequence[Finding]) -> RecipeVerdict:
+    """The verdict that a recipe with only these findings would get, in the words for a command by itself."""
+    record = RunRecord.begin(kind, "", status="finished", trained=False, kinds=[kind])
+    record.findings = {str(number): finding for number, finding in enumerate(findings)}
+    checks = _further(record, ())
+    verdict, message = _conclusion(record, checks, (), ())
     first = gravest(*findings)
-    if first.outcome == "fail" or len(findings) == 1:
-        verdict: Verdict = "failed" if first.outcome == "fail" else "error" if first.outcome == "skipped" else "passed"
-        return RecipeVerdict(name=name, profile="", verdict=verdict, message=first.message, checks=checks)
-    if idle := next((one for one in findings if (one.name, one.outcome) == ("weights", "skipped")), None):
-        message = f"The audit could not tell whether it trains. {idle.message}"
-        return RecipeVerdict(name=name, profile="", verdict="error", message=message, checks=checks)
-    message = f"Suspect: {first.message}" if first.outcome == "suspect" else "No rule is broken."
-    if unchecked := [finding.name for finding in findings if finding.outcome == "skipped"]:
-        message += f" Not checked: {', '.join(unchecked)}."
-    return RecipeVerdict(name=name, profile="", verdict="passed", message=message, checks=checks)
+    if verdict == "failed" or len(findings) == 1:
+        message = first.message
+    elif verdict == "passed":
+        message = f"Suspect: {first.message}" if first.outcome == "suspect" else "No rule is broken."
+        message += _not_checked(checks, [kind])
+    return RecipeVerdict(name=kind, profile="", verdict=verdict, message=message, checks=checks)
 
 
 def wants_repeats(verdict: RecipeVerdict) -> bool:
@@ -91,7 +89,7 @@ def _checks(
         if repeat.status == "finished" and not faults:
             sound.append(repeat)
     finished, alpha = record.status == "finished", quality.alpha(record, baseline)
-    for kind in USUAL_KINDS[1:]:
+    for kind in (kind for kind in USUAL_KINDS if kind != "health"):
         if kind not in record.kinds:
             checks.append(_skipped(kind, f"Not asked for. To run it: {command('run', record, '--checks', kind)}"))
         elif kind == "replay" and (finished or record.replay or record.replay_problem):
@@ -118,20 +116,14 @@ def _checks(
     return checks
 
 
-def _all_usual(record: RunRecord) -> bool:
-    return set(record.kinds) >= set(USUAL_KINDS[1:])
-
-
 def _further(record: RunRecord, require: Collection[Kind]) -> list[Check]:
     """A kind that the recipe lacks is mentioned only where it was asked for by name."""
     checks = []
-    for kind, call in zip(FURTHER_KINDS, ("audit", "same", "independent"), strict=True):
+    for kind in FURTHER_KINDS:
         found = [Check(**finding.model_dump()) for finding in record.findings.values() if finding.kind == kind]
-        if not found and (kind in require or (kind in record.kinds and not _all_usual(record))):
-            message = (
-                f"The notebook does not call run.{call}. Add that, then: {command('run', record, '--checks', kind)}"
-            )
-            found = [_skipped(kind, message)]
+        if not found and (kind in require or (kind in record.kinds and not are_all_usual(record.kinds))):
+            again = command("run", record, "--checks", kind)
+            found = [_skipped(kind, f"The notebook does not call run.{TABLE[kind].call}. Add that, then: {again}")]
         checks += found
     return checks
 
@@ -150,28 +142,36 @@ def _conclusion(
         return "failed", f"{failed.kind}: {failed.message} {crash}".strip()
     if crash:
         return "error", crash
+    if blind := next((one for one in record.findings.values() if one.vital and one.outcome == "skipped"), None):
+        return "error", blind.message
     if unmet := next((check for check in checks if check.outcome == "skipped" and check.kind in require), None):
         also = {check.kind: check.message for check in reversed(checks) if check.outcome == "skipped"}
         others = [f" So was {kind}. {also[kind]}" for kind in require if kind in also and kind != unmet.kind]
         return "error", f"{unmet.kind} is required, but was skipped. {unmet.message}{''.join(others)}"
     judged = [kind for kind in KINDS if any(check.kind == kind and check.outcome != "skipped" for check in checks)]
     # Health alone makes a pass only where nothing more was asked for.
-    needed = [kind for kind in record.kinds if kind in _NEED_BASELINE] or [k for k in record.kinds if k != "health"]
+    needed = [kind for kind in record.kinds if kind in STORED_KINDS] or [k for k in record.kinds if k != "health"]
     if needed and not set(needed) & set(judged):
         skips = [check for check in checks if check.kind in needed]
         why = next((check for check in skips if check.kind == "quality"), skips[0])
+        if tried := next((one for one in record.findings.values() if one.kind in needed), None):
+            return "error", tried.message  # no baseline would help
         if any(check.kind == "speed" and check.detectable is not None for check in skips):
             return "error", f"Nothing could be compared. {why.message}"  # there is a baseline, but the machine was busy
         return "no_baseline", f"Healthy, but compared with nothing. {why.message}"
     message = f"Checked {', '.join(judged)}."
     if skipped := [kind for kind in KINDS if kind not in judged and any(check.kind == kind for check in checks)]:
         message += f" Skipped {', '.join(skipped)}."
-    unchecked = [check.name for check in checks if check.outcome == "skipped" and check.kind in judged]
-    message += f" Not checked: {', '.join(unchecked)}." * bool(unchecked)
+    message += _not_checked(checks, judged)
     for outcome in ("known", "improved"):
         if names := [check.name for check in checks if check.outcome == outcome]:
             message += f" {outcome.capitalize()}: {', '.join(names)}."
     return "passed", message + "".join(f" Suspect: {c.message}" for c in checks if c.outcome == "suspect")
+
+
+def _not_checked(checks: list[Check], judged: Collection[Kind]) -> str:
+    names = [check.name for check in checks if check.outcome == "skipped" and check.kind in judged]
+    return f" Not checked: {', '.join(names)}." if names else ""
 
 
 def _crash(record: RunRecord) -> str:

@@ -12,7 +12,7 @@ from nightbook.store.suite import Suite
 
 if TYPE_CHECKING:
     from nightbook.execute.runner import Runner
-    from nightbook.store.record import Kind
+    from nightbook.store.kinds import Kind
     from nightbook.workflows.plan import Request
 
 Recipes = Annotated[
@@ -64,7 +64,7 @@ def find_suite(context: typer.Context, folder: Path | None) -> Suite:
 
 
 def kinds(listed: str | None) -> Sequence["Kind"]:
-    from nightbook.store.record import KINDS
+    from nightbook.store.kinds import KINDS
     from nightbook.workflows.plan import kinds_in
 
     return KINDS if listed is None else kinds_in(listed)

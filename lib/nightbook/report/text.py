@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 
 from nightbook.checks import protection
-from nightbook.store.record import KINDS, USUAL_KINDS, Kind
+from nightbook.store.kinds import KINDS, USUAL_KINDS, Kind
 from nightbook.store.summary import EXIT_CODES, Outcome, RecipeVerdict, Summary, Verdict
 
 _GRAVEST_FIRST: tuple[Outcome, ...] = ("fail", "suspect", "known", "improved", "pass", "skipped")

@@ -14,8 +14,6 @@ from nightbook.store.files import Document, Model
 from nightbook.store.record import Better, RunRecord, Step
 from nightbook.store.trace import METHOD, Trace
 
-STORED_KINDS = ("replay", "quality", "speed")  # the kinds of check that have baselines
-
 
 class Provenance(Document):
     """When, why and on what a baseline file was recorded."""

@@ -11,7 +11,8 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer, model_vali
 from nightbook.errors import UsageError
 from nightbook.store import secrets, values
 from nightbook.store.files import Model
-from nightbook.store.record import FURTHER_KINDS, KINDS, Kind, RunRecord
+from nightbook.store.kinds import FURTHER_KINDS, KINDS, Kind
+from nightbook.store.record import RunRecord
 from nightbook.store.secrets import Redactor
 from nightbook.store.suite import Suite
 

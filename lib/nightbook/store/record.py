@@ -9,16 +9,13 @@ from nightbook.machine.facts import Environment, Load
 from nightbook.sandbox.plan import WAYS, Way
 from nightbook.store import roles
 from nightbook.store.files import Document, Model
+from nightbook.store.kinds import KINDS, Kind
 from nightbook.store.trace import Trace
 
 RECORD_FILE = "run.json"
 CODE_OF = "code of "  # before a file's name, among a run's facts
 CONFIRM_FOLDER = "confirm"  # in a run's folder, for its confirmation runs
 
-Kind = Literal["health", "replay", "parity", "quality", "speed", "audit", "same", "independence"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
-# A verdict always says what became of the usual kinds. Of the further ones it speaks only if the recipe has them.
-USUAL_KINDS, FURTHER_KINDS = KINDS[:5], KINDS[5:]
 FindingOutcome = Literal["fail", "suspect", "skipped", "known", "pass"]  # the gravest first
 Better = Literal["lower", "higher"]
 Step = int | float  # a fraction where steps are counted in epochs
@@ -89,6 +86,7 @@ class Finding(Model):
     name: str
     outcome: FindingOutcome
     message: str
+    vital: bool = False  # if it is skipped, the others of its kind show nothing, and the verdict is an error
 
 
 class Protection(Model):

@@ -5,7 +5,8 @@ from datetime import datetime
 from typing import Literal
 
 from nightbook.store.files import Document, Model
-from nightbook.store.record import Kind, Protection, Step
+from nightbook.store.kinds import Kind
+from nightbook.store.record import Protection, Step
 
 SUMMARY_FILE = "summary.json"
 

@@ -17,7 +17,8 @@ from nightbook.report import recipe_page, text
 from nightbook.store import baseline, files, secrets, sources
 from nightbook.store.baseline import Baseline
 from nightbook.store.job import Job
-from nightbook.store.record import KINDS, RECORD_FILE, Kind, RunRecord
+from nightbook.store.kinds import KINDS, Kind
+from nightbook.store.record import RECORD_FILE, RunRecord
 from nightbook.store.sources import Sources
 from nightbook.store.suite import QUICK
 from nightbook.testing import FIXTURE, baseline_paths

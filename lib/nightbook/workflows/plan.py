@@ -10,7 +10,7 @@ from typing import Any
 from nightbook.errors import UsageError, unknown
 from nightbook.store import parameters, secrets, sources
 from nightbook.store.job import DEADLINE, Job
-from nightbook.store.record import KINDS, USUAL_KINDS, Kind
+from nightbook.store.kinds import KINDS, Kind, are_all_usual
 from nightbook.store.suite import QUICK, Suite
 
 MAX_SEED = 2**32 - 1000
@@ -78,7 +78,7 @@ def refuse_mistakes(request: Request) -> None:
 def part_of(request: Request) -> str:
     """What a request is limited to, such as `replay of toy`. Empty for a whole night."""
     kinds = [kind for kind in request.kinds if kind != "health"]
-    checks = "" if set(kinds) >= set(USUAL_KINDS[1:]) else ", ".join(kinds) or "health"
+    checks = "" if are_all_usual(kinds) else ", ".join(kinds) or "health"
     named, suite = _named(request), request.suite
     everything = {*suite.with_baseline(_profile(request)), *suite.with_profile(_profile(request))} if named else set()
     recipes = "" if everything <= set(named) else ", ".join(named)

@@ -28,7 +28,7 @@ def findings(trainings: Sequence[Sequence[AuditReport]], allowed: Mapping[str, s
     found = [_finding(list(group.values()), reason) for (reason, *_), group in groups.items()]
     for rule, why in broke.items():
         message = f"The rule {rule} could not follow this code: {why}."
-        found.append(Finding(kind="audit", name=rule, outcome="skipped", message=message))
+        found.append(Finding(kind="audit", name=rule, outcome="skipped", message=message, vital=rule == "weights"))
     unsound = {*broke, *(flag.rule for flag in flags)}
     sound = {rule: words for rule, words in held.items() if words and rule not in unsound}
     found += [Finding(kind="audit", name=rule, outcome="pass", message=words) for rule, words in sound.items()]
@@ -36,8 +36,11 @@ def findings(trainings: Sequence[Sequence[AuditReport]], allowed: Mapping[str, s
         message = f"No finding is called {' or '.join(unused)}, so it need not be allowed."
         found.append(Finding(kind="audit", name="allowances", outcome="pass", message=message))
     if "weights" not in {*held, *unsound}:
-        message = "No weight moved within these steps, as when the learning rate is still 0. Audit more steps."
-        found.append(Finding(kind="audit", name="weights", outcome="skipped", message=message))
+        message = (
+            "The audit could not tell whether it trains. No weight moved within these steps, as when the learning "
+            "rate is still 0. Audit more steps."
+        )
+        found.append(Finding(kind="audit", name="weights", outcome="skipped", message=message, vital=True))
     return found
 
 
@@ -50,9 +53,10 @@ def _covers(name: str, flag: Flag) -> bool:
 
 def _finding(flags: Sequence[Flag], reason: str) -> Finding:
     first, others = flags[0], [flag.subject for flag in flags[1:]]
-    message = f"{first.subject} {first.problem}{f' ({first.place})' * bool(first.place)}."
+    place = f" ({first.place})" if first.place else ""
+    message = f"{first.subject} {first.problem}{place}."
     if others:
-        more = f" and {len(others) - _NAMED:,} more" * (len(others) > _NAMED)
+        more = f" and {len(others) - _NAMED:,} more" if len(others) > _NAMED else ""
         message += f" The same goes for {', '.join(others[:_NAMED])}{more}."
     message = f"Allowed ({reason}): {message}" if reason else f"{message} {first.fix}"
     name = f"{first.rule}: {first.subject}"

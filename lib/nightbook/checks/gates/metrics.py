@@ -8,7 +8,8 @@ from nightbook.checks.gates.limits import Decision, Gate
 from nightbook.checks.gates.stats import MIN_RUNS, Noise
 from nightbook.checks.wording import number, percent
 from nightbook.store.baseline import RunsBaseline, StoredGate
-from nightbook.store.record import Kind, RunRecord
+from nightbook.store.kinds import Kind
+from nightbook.store.record import RunRecord
 from nightbook.store.summary import Check, Outcome
 
 

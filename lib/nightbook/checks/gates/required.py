@@ -1,7 +1,8 @@
 """What must be checked. The baseline decides: a run can add a gate, but can neither drop nor loosen one."""
 
 from nightbook.store.baseline import Baseline, RunsBaseline, StoredGate
-from nightbook.store.record import Kind, RunRecord
+from nightbook.store.kinds import Kind
+from nightbook.store.record import RunRecord
 
 
 def of_run(record: RunRecord, kind: Kind) -> dict[str, StoredGate]:

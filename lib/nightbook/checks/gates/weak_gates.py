@@ -6,7 +6,8 @@ from nightbook.checks.gates import quality, required, speed
 from nightbook.checks.gates.stats import collapsed
 from nightbook.checks.wording import number, percent
 from nightbook.store.baseline import Baseline, RunsBaseline, StoredRun
-from nightbook.store.record import Better, Kind, RunRecord
+from nightbook.store.kinds import Kind
+from nightbook.store.record import Better, RunRecord
 
 _COARSE = {"higher": 0.5, "lower": 1.0}  # a score that must halve, or a loss that must double, before it is seen
 

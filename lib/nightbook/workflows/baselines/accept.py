@@ -7,7 +7,8 @@ from pathlib import Path
 from nightbook.checks.verdict import judge
 from nightbook.errors import NightbookError, RunFailed
 from nightbook.store import baseline, files, history, known, runs
-from nightbook.store.record import RECORD_FILE, Kind, RunRecord
+from nightbook.store.kinds import Kind
+from nightbook.store.record import RECORD_FILE, RunRecord
 from nightbook.store.suite import Suite
 from nightbook.workflows.baselines import storing
 

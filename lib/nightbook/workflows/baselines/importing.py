@@ -11,7 +11,8 @@ from nightbook.logs.structured import kpi_files
 from nightbook.machine import environment
 from nightbook.store import baseline, roles
 from nightbook.store.baseline import RunsBaseline
-from nightbook.store.record import Better, Kind, Metric, RunRecord
+from nightbook.store.kinds import Kind
+from nightbook.store.record import Better, Metric, RunRecord
 from nightbook.store.suite import Suite
 from nightbook.workflows.baselines import storing
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from nightbook.errors import NightbookError, UsageError
 from nightbook.execute.runner import Runner
 from nightbook.store import baseline, known
-from nightbook.store.baseline import STORED_KINDS
 from nightbook.store.job import Job
-from nightbook.store.record import FURTHER_KINDS, RunRecord
+from nightbook.store.kinds import FURTHER_KINDS, SEEDED_KINDS, STORED_KINDS
+from nightbook.store.record import RunRecord
 from nightbook.store.suite import Suite
 from nightbook.workflows import plan
 from nightbook.workflows.baselines import storing
@@ -39,7 +39,7 @@ def record_baselines(
 
 def seed_jobs(job: Job, folder: Path, runs: int) -> list[Job]:
     """The runs that make a baseline."""
-    if not {"quality", "speed"} & set(job.kinds):  # the other kinds do not depend on the seed
+    if set(job.kinds).isdisjoint(SEEDED_KINDS):
         runs = 1
     jobs = [plan.reseeded(job, job.seed + number, folder / f"seed-{job.seed + number}") for number in range(runs)]
     for number, seeded in enumerate(jobs):

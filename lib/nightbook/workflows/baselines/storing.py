@@ -18,8 +18,9 @@ from nightbook.checks.wording import command
 from nightbook.errors import NightbookError, RunFailed, Unreplayable, UsageError, unknown
 from nightbook.store import baseline, files, known, sources
 from nightbook.store.baseline import Baseline, Provenance, ReplayBaseline, RunsBaseline, StoredGate, StoredRun
+from nightbook.store.kinds import Kind
 from nightbook.store.known import KnownFailure
-from nightbook.store.record import Kind, RunRecord, Step
+from nightbook.store.record import RunRecord, Step
 from nightbook.store.sources import Sources
 from nightbook.store.suite import Suite
 from nightbook.workflows.baselines import stored_traces

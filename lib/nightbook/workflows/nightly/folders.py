@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from nightbook.errors import NightbookError, UsageError
 from nightbook.store import files, secrets
 from nightbook.store.files import Document
-from nightbook.store.record import Kind
+from nightbook.store.kinds import Kind
 from nightbook.store.summary import SUMMARY_FILE, Summary
 from nightbook.workflows.plan import Request, part_of
 

@@ -15,8 +15,9 @@ from nightbook.report import edits, recipe_page
 from nightbook.store import baseline, secrets
 from nightbook.store.baseline import Baseline
 from nightbook.store.job import Job
+from nightbook.store.kinds import STORED_KINDS, Kind
 from nightbook.store.known import KnownFailure
-from nightbook.store.record import CONFIRM_FOLDER, Kind, RunRecord
+from nightbook.store.record import CONFIRM_FOLDER, RunRecord
 from nightbook.store.sources import Sources
 from nightbook.store.suite import Suite
 from nightbook.store.summary import RecipeVerdict
@@ -87,7 +88,7 @@ def write_report(
     suite = Suite(job.suite)
     stores = [Sources.of_baselines(suite), *map(Sources, filter(None, [job.sources]))]
     failed = {check.kind for check in verdict.checks if check.outcome == "fail"}
-    kinds = sorted(baseline.STORED_KINDS, key=lambda kind: kind not in failed)
+    kinds = sorted(STORED_KINDS, key=lambda kind: kind not in failed)
     code: dict[str, str] = next((file.code for kind in kinds if (file := getattr(stored, kind)) and file.code), {})
     green = f"the last green night, {verdict.last_green}"
     if code and green_code and not changes.edited(code, green_code):
