@@ -20,12 +20,13 @@ from typing import Any
 
 import torch
 
-from nightbook.probes.float64.conditions import traced
 from nightbook.probes.float64.randomness import ServedRandomness, seeded
 from nightbook.probes.float64.tie_breaking import settle_ties
 from nightbook.probes.float64.widening import float64
 from nightbook.probes.observe import private
+from nightbook.probes.observe.nested import tensors_in
 from nightbook.probes.observe.observer import Observer
+from nightbook.probes.replay.tracer import Tracer
 
 LIMIT = 1e-10  # of a tensor's largest value; replay allows 1e-9 of its norm
 ALLOWED = {
@@ -43,12 +44,12 @@ def _sample(operator: Any, sample: Any, device: str) -> list[torch.Tensor] | str
     kwargs = kwargs | ({"device": device} if "device" in kwargs else {})
     try:
         with seeded(0), float64(), private.Operators(ServedRandomness(settle_ties(private.call), strict=True)):
-            outputs = private.tensors_in(operator(inputs, *args, **kwargs))
-            leaves = [tensor for tensor in private.tensors_in((inputs, args, kwargs)) if tensor.requires_grad]
+            outputs = tensors_in(operator(inputs, *args, **kwargs))
+            leaves = [tensor for tensor in tensors_in((inputs, args, kwargs)) if tensor.requires_grad]
             smooth = [tensor for tensor in outputs if tensor.requires_grad and tensor.layout == torch.strided]
             if leaves and smooth:
                 weights = [torch.randn(tensor.shape).to(tensor) for tensor in smooth]
-                outputs += private.tensors_in(torch.autograd.grad(smooth, leaves, weights, allow_unused=True))
+                outputs += tensors_in(torch.autograd.grad(smooth, leaves, weights, allow_unused=True))
         return [tensor.detach().cpu().to_dense().clone() for tensor in outputs]
     except Exception as error:
         return f"{type(error).__name__}: {error!s:.100}"
@@ -74,7 +75,7 @@ def refused(pattern: str, samples: int) -> None:
     def error_of(operator: Any, sample: Any, setting: AbstractContextManager[Any]) -> str:
         try:
             with setting:
-                outputs = private.tensors_in(operator(sample.input, *sample.args, **sample.kwargs))
+                outputs = tensors_in(operator(sample.input, *sample.args, **sample.kwargs))
                 if smooth := [t for t in outputs if t.requires_grad and t.layout == torch.strided]:
                     sum(tensor.sum().real for tensor in smooth).backward()
         except Exception as error:
@@ -88,7 +89,9 @@ def refused(pattern: str, samples: int) -> None:
     for operator in chosen:
         drawn = islice(operator.sample_inputs("cpu", torch.float32, operator.supports_autograd), samples)
         working = (sample for sample in drawn if not error_of(operator, sample, nullcontext()))
-        if error := next(filter(None, (error_of(operator, one, traced(Observer(), 1)) for one in working)), ""):
+        if error := next(
+            filter(None, (error_of(operator, one, Tracer(Observer(), 1).attached()) for one in working)), ""
+        ):
             print(f"{operator.full_name}: {error}")
             count += 1
     print(f"\nOf {len(chosen)} operators, replay refuses {count}.")

@@ -28,9 +28,9 @@ from nightbook.checks.traces.pairing import pairs
 from nightbook.probes import tf32
 from nightbook.probes.observe import private
 from nightbook.probes.parity.comparison import compare
-from nightbook.probes.replay.function import capture
 from nightbook.watch import auditing
 from nightbook.watch.function import Function
+from nightbook.watch.replaying import Replay
 
 PATHS = ("float32", "math attention", "tf32", "autocast", "bfloat16", "float16", "compiled", "compiled autocast")
 FAULT = 0.05
@@ -130,12 +130,12 @@ def replay(name: str, path: str, device: str) -> Iterator[tuple[str, str]]:
             optimizer.step()
             optimizer.zero_grad()
 
-    stored, problem = capture(lambda _: train("cpu"), calibrate=True)
-    found, later = (None, "") if problem else capture(lambda _: train(device))
+    stored, problem = Replay(Function(lambda: train("cpu"))).capture(always=True)
+    found, later = ([], "") if problem else Replay(Function(lambda: train(device))).capture()
     if not (stored and found):
         yield "BROKE", problem or later
     else:
-        wrong = next((pair for pair in pairs(stored, found) if pair.differs), None)
+        wrong = next((pair for pair in pairs(stored[0], found[0]) if pair.differs), None)
         yield ("ALARM", f"step {wrong.step}, {wrong.phase} of {wrong.name}") if wrong else ("quiet", "")
 
 

@@ -28,7 +28,7 @@ from nightbook.store import history
 from nightbook.store.record import Metric, RunRecord
 from nightbook.store.suite import Suite
 from nightbook.store.trace import Section, Trace
-from nightbook.watch import sandboxed, shell
+from nightbook.watch import auditing, sandboxed, shell
 from nightbook.workflows import plan
 from nightbook.workflows.nightly import night
 
@@ -168,6 +168,29 @@ def renamed(folder: Path) -> None:
     print(f"traces of 2,000 changed layers: {plain:.2f} s; renamed too: {taken:.2f} s; {taken / plain:.1f}x")
 
 
+def audit(folder: Path) -> None:
+    import torch
+
+    from nightbook.watch.function import Function
+
+    def train() -> None:
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(1000)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        for layer in model:
+            torch.nn.init.orthogonal_(layer.weight)  # so that gradients reach every layer
+        for _ in range(10):
+            optimizer.zero_grad()
+            model(torch.randn(16, 8)).square().mean().backward()
+            optimizer.step()
+
+    def audited() -> None:
+        assert {finding.outcome for finding in auditing.audit(Function(train), 10, None)} == {"pass"}
+
+    rounds = [[timeit.timeit(one, number=1) for one in (train, audited)] for _ in range(6)]
+    bare, ours = (statistics.median(times[1:]) for times in zip(*rounds, strict=True))
+    print(f"ten steps of 2,000 small tensors: {bare:.2f} s; audited: {ours:.2f} s; {ours / bare:.2f}x")
+
+
 def sandbox(folder: Path) -> None:
     """Beside a project of 3,000 small files, a large one, and a data folder of a million."""
     for number in range(3000):
@@ -199,7 +222,7 @@ def suite(folder: Path) -> None:
 
 
 def main() -> None:
-    measures = (idle, start, scale, index, recipes, busy, data, logs, renamed, sandbox, suite)
+    measures = (idle, start, scale, index, recipes, busy, data, logs, renamed, audit, sandbox, suite)
     parts = {part.__name__: part for part in measures}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default, all")

@@ -28,7 +28,7 @@ from script_cases import FAULTS, HARMLESS, MORE_SCRIPTS, REPOSITORIES, SCRIPTS, 
 from nightbook.store import files
 from nightbook.store.summary import RecipeVerdict, Summary
 from nightbook.watch.command import Command
-from nightbook.watch.replaying import Probe
+from nightbook.watch.replaying import Replay
 
 FOLDER = "SCRIPTS_PYTHON_FOLDER"  # a kernel puts its own first on the PATH
 OTHER_MACHINE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "OMP_NUM_THREADS": "2"}
@@ -165,7 +165,7 @@ def timed(root: Path, only: str, *, audit: bool = False) -> bool:
                 if audit:
                     assert nightbook(root, "audit", "--", command).returncode in (0, 1)
                 else:
-                    assert Probe(Command(command, root, "cpu"), steps).capture([], always=False, if_changed=False)[0]
+                    assert Replay(Command(command, root, "cpu"), steps).capture([], always=False, if_changed=False)[0]
                 ours = time.perf_counter() - start
             shares.append(ours / (factor * plain + 5))
             print(f"| {name} | {plain:.1f} | {ours:.1f} | {shares[-1]:.2f} |", flush=True)

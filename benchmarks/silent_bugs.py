@@ -26,11 +26,12 @@ from nightbook import Run
 from nightbook.api.hosts import Host
 from nightbook.checks.traces.differences import first_difference
 from nightbook.checks.verdict import judge
-from nightbook.probes.replay import function
 from nightbook.store.baseline import Baseline
 from nightbook.store.job import Job
 from nightbook.store.record import RunRecord
 from nightbook.store.trace import Trace
+from nightbook.watch.function import Function
+from nightbook.watch.replaying import Replay
 
 
 def examined(steps: int, name: str, bug: bool) -> dict[str, Any]:
@@ -50,7 +51,8 @@ def examined(steps: int, name: str, bug: bool) -> dict[str, Any]:
     checks = [check for check in judge(record, Baseline()).checks if check.kind in kinds and check.outcome != "pass"]
     trace = None
     if "mini" in inspect.signature(program.train).parameters:
-        trace, _ = function.capture(lambda tracer: program.train(bug, mini=True), calibrate=not bug)
+        traces, _ = Replay(Function(partial(program.train, bug, mini=True))).capture(always=not bug)
+        trace = next(iter(traces), None)
     return {"checks": [check.model_dump() for check in checks], "trace": trace and trace.model_dump()}
 
 

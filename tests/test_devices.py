@@ -18,6 +18,7 @@ from nightbook.machine import device, environment
 from nightbook.probes.float64 import portable_operators
 from nightbook.probes.float64.widening import float64
 from nightbook.probes.observe import private
+from nightbook.probes.observe.nested import tensors_in
 from nightbook.probes.parity.comparison import compare
 from nightbook.recipes import augmentation, graphs, lstm, scenes
 from nightbook.store import baseline, files
@@ -25,7 +26,7 @@ from nightbook.workflows.nightly import cron
 
 MIXES = """
 import itertools, torch
-from nightbook.probes import precision
+from nightbook.probes import tf32 as precision
 backends = torch.backends
 ways = [
     lambda: torch.set_float32_matmul_precision("high"),
@@ -154,7 +155,7 @@ class RecordedGraph:
         def note(operator, args, kwargs):
             assert "_local_scalar_dense" not in str(operator), "a captured step may not wait for the device"
             if private.is_mutating(operator):
-                before.extend((tensor, tensor.clone()) for tensor in private.tensors_in((args, kwargs)))
+                before.extend((tensor, tensor.clone()) for tensor in tensors_in((args, kwargs)))
             self.calls.append((operator, args, kwargs, result := operator(*args, **kwargs)))
             return result
 
@@ -169,7 +170,7 @@ class RecordedGraph:
             for operator, args, kwargs, result in self.calls:
                 if not operator.is_view:
                     again = operator(*private.map_tensors(lambda tensor: tensor.data, args), **kwargs)
-                    for kept, new in zip(private.tensors_in(result), private.tensors_in(again), strict=True):
+                    for kept, new in zip(tensors_in(result), tensors_in(again), strict=True):
                         if kept.data_ptr() != new.data_ptr():
                             kept.data.copy_(new)
 

@@ -7,12 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from replaying import checked, stored
+from replaying import capture, checked, stored
 from torch import nn
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
-
-from nightbook.probes.replay.function import capture
 
 
 def transformer(warmup=4, accumulate=2, autocast=True, device="cpu", **options):
@@ -117,7 +115,7 @@ def chaotic():
     ],
 )
 def test_what_cannot_be_replayed_is_found_when_recording(options, cause):
-    trace, problem = capture(lambda _: small(**options), calibrate=True)
+    trace, problem = capture(lambda: small(**options), calibrate=True)
     assert cause in problem
     assert trace is None or not trace.calibrated
 
@@ -127,7 +125,7 @@ def test_the_callers_state_is_left_as_it_was():
     before = torch.get_rng_state()
     stored(small)
     with pytest.raises(KeyboardInterrupt):
-        capture(lambda _: small(before=partial(signal.raise_signal, signal.SIGINT)))
+        capture(lambda: small(before=partial(signal.raise_signal, signal.SIGINT)))
     assert torch.equal(torch.get_rng_state(), before)
     assert (torch.get_default_dtype(), torch.ones(1).float().dtype) == (torch.float32, torch.float32)
     assert not nn.modules.module._global_forward_hooks

@@ -13,7 +13,7 @@ from nightbook.checks.traces.differences import first_change
 from nightbook.checks.traces.hints import describe
 from nightbook.errors import NightbookError
 from nightbook.watch.command import Command
-from nightbook.watch.replaying import Probe
+from nightbook.watch.replaying import Replay
 
 TORCHRUN = "torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 TRAIN = """
@@ -52,7 +52,7 @@ while True:
 
 
 def replayed(project, command, calibrate=False):
-    probe = Probe(Command(command, project.root, "cpu"), 3)
+    probe = Replay(Command(command, project.root, "cpu"), 3)
     traces, problem = probe.capture([], always=calibrate, if_changed=False)
     assert not problem
     return traces
@@ -126,7 +126,7 @@ def test_a_scripts_own_crash_is_an_error_and_one_in_float64_a_refusal(script):
     with pytest.raises(NightbookError, match=r"(?s)ended with status 1.*cannot be multiplied"):
         replayed(script, command)
     script.write("src/train.py", TRAIN.replace(".float())", ".float().view(torch.int32).sign().float())"))
-    traces, problem = Probe(Command(command, script.root, "cpu"), 3).capture([], always=False, if_changed=False)
+    traces, problem = Replay(Command(command, script.root, "cpu"), 3).capture([], always=False, if_changed=False)
     assert (traces, "In float64, linear fails at train.py:8" in problem) == ([], True), problem
 
 

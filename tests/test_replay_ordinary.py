@@ -7,12 +7,10 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from replaying import checked, stored
+from replaying import capture, checked, stored
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-
-from nightbook.probes.replay.function import capture
 
 
 def fit(model, loss=lambda model: model(torch.randn(4, 8)).square().mean(), lr=0.01):
@@ -163,14 +161,14 @@ def test_what_only_fails_in_float64_is_refused_with_its_call_and_line():
     def bits(model):
         return model(torch.randn(4, 8).view(torch.int32).sign().float()).sum()
 
-    trace, problem = capture(lambda _: fit(nn.Linear(8, 8), bits))
+    trace, problem = capture(lambda: fit(nn.Linear(8, 8), bits))
     assert trace is None
     assert f"linear fails at test_replay_ordinary.py:{bits.__code__.co_firstlineno + 1}" in problem
 
 
 def test_an_error_of_the_function_itself_is_raised_as_it_is():
     with pytest.raises(RuntimeError, match="cannot be multiplied") as raised:
-        capture(lambda _: fit(nn.Linear(7, 8)))
+        capture(lambda: fit(nn.Linear(7, 8)))
     assert raised.value.__context__ is None
 
 

@@ -1,5 +1,6 @@
 """`Run`: what a notebook reports to."""
 
+import inspect
 import resource
 import statistics
 import sys
@@ -24,13 +25,11 @@ from nightbook.store.kinds import Kind
 from nightbook.store.record import RECORD_FILE, Better, Curve, Expectation, Finding, Metric, Protection, RunRecord, Step
 from nightbook.store.roles import Resource
 from nightbook.store.summary import RecipeVerdict
-from nightbook.store.trace import MAX_STEPS, Trace
+from nightbook.store.trace import MAX_STEPS
 
 if TYPE_CHECKING:
-    from nightbook.probes.replay.format_1_tracer import FirstTracer
-    from nightbook.probes.replay.tracer import Tracer
     from nightbook.watch.function import Function
-    from nightbook.watch.replaying import Probe
+    from nightbook.watch.replaying import Replay
 
 _TICK = 1.0  # seconds between looks at the logged values
 # In a loop that logs more points than this between two looks, even writing each would show in its time. There they
@@ -214,36 +213,34 @@ class Run:
         return peak_bytes(function, self.device) / 1e6
 
     def replay(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-        """Trace `function(*args, **kwargs)`, a few training steps, in float64. Call it before the real training.
+        """Trace the first optimizer steps of `function(*args, **kwargs)` in float64. Call it before the real training.
 
+        `steps=` says how many, and the function is then stopped. If it takes `steps` itself, it is given them instead.
         The function must build its own model, and has no sandbox. Each call has a trace of its own, named after the
         function. Where only replay was asked for, the notebook ends after the last.
         """
-        if "replay" not in self.record.kinds:
-            return
-        from nightbook.probes.replay.function import capture
+        if "replay" in self.record.kinds:
+            from nightbook.watch.replaying import Replay
 
-        def traced(tracer: "Tracer | FirstTracer | None") -> None:
-            with self._diverted(tracer.logged if tracer else lambda values: None):
-                function(*args, **kwargs)
+            steps = None if _takes(function, "steps") else kwargs.pop("steps", None)
+            name = self._reports.name_for(getattr(getattr(function, "func", function), "__name__", ""))
+            self._backend.verify()
+            self.adopt_replay(Replay(self._aside(partial(function, *args, **kwargs)), steps, name))
 
-        self._backend.verify()
-        trace, problem = capture(
-            traced, self._begin_replay(), calibrate=self._job.calibrate, calibrate_if_changed=self._host.keeps_traces
-        )
-        if trace:
-            trace.name = self._reports.name_for(getattr(getattr(function, "func", function), "__name__", ""))
-        self._replayed([trace] if trace else [], problem)
-
-    def adopt_replay(self, probe: "Probe") -> None:
-        """Replay another program, and take its traces."""
-        stored = self._begin_replay()
+    def adopt_replay(self, probe: "Replay") -> None:
+        """Replay a training, and take its traces."""
+        self._host.progress("replay")
+        baseline = self._host.baseline().replay
+        stored = baseline.traces if baseline else []
         traces, problem = probe.capture(stored, always=self._job.calibrate, if_changed=self._host.keeps_traces)
         for trace in traces:
             trace.name = self._reports.name_for(trace.name)
         self.record.replay_absent = probe.absent
         self.record.environment.of_command |= probe.packages
-        self._replayed(traces, problem)
+        self._reports.replay(self._host.owner, traces, self._hide(problem))
+        self._save()
+        self._reported(real_work=False)
+        self._end_if_replayed(just_replayed=True)
 
     def parity(self, name: str, model: Any, /, *inputs: Any, **options: Any) -> None:
         """Compare a fast path with `model` in float64. For the options, see `probes.parity.comparison`."""
@@ -386,11 +383,7 @@ class Run:
         """For a probe to run. What it reports is no part of this run."""
         from nightbook.watch.function import Function
 
-        def quiet() -> object:
-            with self._diverted(lambda values: None):
-                return function()
-
-        return Function(quiet)
+        return Function(function, self._diverted)
 
     @contextmanager
     def _diverted(self, take: Callable[[dict[str, Any]], None]) -> Iterator[None]:
@@ -433,17 +426,6 @@ class Run:
                 self._conclude("finished")
         elif real_work:
             self._end_if_replayed(just_replayed=False)
-
-    def _begin_replay(self) -> list[Trace]:
-        self._host.progress("replay")
-        stored = self._host.baseline().replay
-        return stored.traces if stored else []
-
-    def _replayed(self, traces: list[Trace], problem: str) -> None:
-        self._reports.replay(self._host.owner, traces, self._hide(problem))
-        self._save()
-        self._reported(real_work=False)
-        self._end_if_replayed(just_replayed=True)
 
     def _end_if_replayed(self, *, just_replayed: bool) -> None:
         if self._host.replay_is_all(just_replayed=just_replayed):
@@ -507,3 +489,11 @@ class Run:
     def _save(self) -> None:
         self.record.seconds = round(time.monotonic() - self._began, 3)
         files.write(self.folder / RECORD_FILE, self.record)
+
+
+def _takes(function: Callable[..., object], keyword: str) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**{keyword: None})
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -11,10 +11,9 @@ from nightbook.logs.reading import Reader
 from nightbook.store import secrets
 from nightbook.store.kinds import FURTHER_KINDS
 from nightbook.store.record import Better
-from nightbook.store.trace import MAX_STEPS
 from nightbook.watch import auditing
 from nightbook.watch.command import Command
-from nightbook.watch.replaying import Probe
+from nightbook.watch.replaying import Replay
 from nightbook.watch.sandboxed import Folders
 from nightbook.watch.shell import execute, filled, last_words
 
@@ -30,10 +29,8 @@ def replay_script(run: Run, command: str, *, steps: int = 4, write_through: Fold
     except in caches and in the folders `write_through`.
     """
     _begin(run, command)
-    if not 1 <= steps <= MAX_STEPS:
-        raise UsageError(f"A replay takes 1 to {MAX_STEPS} steps, and not {steps}. Three or four are enough.")
     if "replay" in run.record.kinds:
-        run.adopt_replay(Probe(_watched(run, command, REPLAY_FILE, write_through), steps))
+        run.adopt_replay(Replay(_watched(run, command, REPLAY_FILE, write_through), steps))
 
 
 def audit_script(

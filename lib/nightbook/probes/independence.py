@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from nightbook.checks.wording import percent
 from nightbook.errors import UsageError
 from nightbook.probes.float64 import conditions
-from nightbook.probes.float64.randomness import seeded, without_dropout
+from nightbook.probes.float64.randomness import seeded
 from nightbook.probes.float64.widening import float64
 from nightbook.probes.observe import private
+from nightbook.probes.observe.dropout import without_dropout
+from nightbook.probes.observe.nested import named_tensors
 from nightbook.probes.observe.private import Args, Kwargs
 from nightbook.probes.parity import passes
 from nightbook.probes.parity.passes import Step
-from nightbook.probes.replay.model_calls import named_tensors
 from nightbook.store.record import FindingOutcome
 
 _ROUND_OFF = 1e-9  # of the output's largest value

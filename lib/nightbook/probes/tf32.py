@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nightbook.probes.observe.private import tensors_in
+from nightbook.probes.observe.nested import tensors_in
 
 _REDUCED = {"tf32": "tf32", "bf16": "bfloat16"}
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nightbook.probes.observe.private import map_tensors, tensors_in
+from nightbook.probes.observe.nested import tensors_in
+from nightbook.probes.observe.private import map_tensors
 from nightbook.probes.parity.passes import restored
 
 Step = Callable[..., Any]

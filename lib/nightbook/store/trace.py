@@ -40,6 +40,7 @@ class Trace(Model):
     method: int = 1
     draws: int  # calls of random operators
     calibrated: bool = False  # the tolerances include measured noise, so the trace can become a baseline
+    stopped: bool = False  # the training would have gone on
     layers: dict[str, str] = {}  # each one's class and settings
     sections: list[Section]
 

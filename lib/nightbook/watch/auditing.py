@@ -20,17 +20,17 @@ def audit(training: Training, steps: int, allow: Mapping[str, str] | None) -> li
             'Each finding that is allowed needs a reason, as in: allow={"weights: backbone": "it is fixed"}'
         )
     try:
-        heard = training.watch("audit", steps)
+        trained = turns(heard := training.watch("audit", steps))
     except Unreplayable as problem:
         return [_skipped(f"The {training.noun} cannot be audited. {problem}")]
     # Backward passes with no step at all are a finding too.
     flagged = [[news] for news in heard if news.get("report") and news["report"]["flags"]]
-    if not (trainings := turns(heard) or flagged):
+    if not (trainings := trained or flagged):
         return [_skipped(f"{training.nothing_in(heard)}, so there is nothing to audit.")]
     reports = [[AuditReport.model_validate(news["report"]) for news in turn] for turn in trainings]
     found = judging.findings(reports, allow or {})
     made = sum(turn[0].steps for turn in reports)
-    ranks = f" on {len(reports[0])} ranks" * (len(reports[0]) > 1)
+    ranks = f" on {len(reports[0])} ranks" if len(reports[0]) > 1 else ""
     watched = f"{made} optimizer step{'s were' if made != 1 else ' was'} watched{ranks}."
     return [*found, Finding(kind="audit", name="steps", outcome="pass", message=watched)]
 

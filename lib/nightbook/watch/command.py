@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,14 @@ from nightbook.sandbox.plan import WAYS, Report, Sandbox
 from nightbook.store import secrets
 from nightbook.store.record import Protection
 from nightbook.watch import sandboxed
-from nightbook.watch.inside import process, trackers
-from nightbook.watch.inside.process import News
+from nightbook.watch.inside import channel, trackers
+from nightbook.watch.inside.channel import News, Order
 from nightbook.watch.reach import Reach
 from nightbook.watch.sandboxed import Folders
 from nightbook.watch.shell import execute, filled, last_words
 from nightbook.watch.training import Training, all_halted
 
-_SITE = str(Path(process.__file__).with_name("site"))
+_SITE = str(Path(channel.__file__).with_name("site"))
 _LOSSES_WITHOUT_TORCH = 5  # printed before any torch model has run, they show that it trains with something else
 # How the kernel refuses what an ordinary user's overlay cannot do: to copy a file of another owner, to rename an
 # earlier folder, or to change what is mounted.
@@ -74,21 +74,22 @@ class Command(Training):
         self.line, self._home, self._device, self._output, self._note = line, home, device, output, note
         self._through, self._ways = sandboxed.exempted(write_through, home), WAYS
 
-    def watch(self, probe: str, steps: int, **settings: Any) -> list[News]:
-        ending = self._run(probe=probe, steps=steps, **settings)
+    def watch(self, probe: str, steps: int, *, first_step: int = 0, stop: bool = True, **settings: Any) -> list[News]:
+        order = Order("", os.getpid(), probe, steps, first_step, stop, settings)
+        ending = self._run(order)
         if problem := next((news["problem"] for news in ending.heard if news.get("problem")), ""):
             raise Unreplayable(problem)
         if not ending.status:
             return ending.heard
         if not ending.heard or ending.report.refused:
             raise ending.error()
-        if (as_written := self._run(probe="none", steps=steps)).status:
+        if (as_written := self._run(replace(order, probe="none", settings={}))).status:
             raise as_written.error()
-        failure = next((news["failure"] for news in ending.heard if news.get("failure") and probe != "audit"), "")
-        how = "under the audit" if probe == "audit" else "in float64"
+        failure = next((news["failure"] for news in ending.heard if news.get("failure")), "")
+        how = next((news["how"] for news in ending.heard if "how" in news), "when it is watched")
         raise Unreplayable(failure or f"It runs as it is written, but {how} it ends with: {ending.last_words}")
 
-    def _run(self, **settings: Any) -> _Ending:
+    def _run(self, order: Order) -> _Ending:
         with (
             sandboxed.prepared(self._home, self._through, self._ways, _SITE) as sandbox,
             filled(self.line, 0, self._device, Path(sandbox.shared)) as (line, variables),
@@ -96,14 +97,14 @@ class Command(Training):
             output, reach = self._output or Path(sandbox.scratch, "output.log"), Reach(sandbox.shared)
             output.write_bytes(b"")
             follow = _follower(sandbox.shared, output, reach)
-            status, _ = execute(line, self._home, variables | _attaching(sandbox, settings), follow, sandbox)
-            report, heard = sandboxed.report_of(sandbox), process.heard(sandbox.shared)
+            status, _ = execute(line, self._home, variables | _attaching(sandbox, order), follow, sandbox)
+            report, heard = sandboxed.report_of(sandbox), channel.heard(sandbox.shared)
             crash = _crash_in(output) if status and not heard else ""
             said = (words.replace(sandbox.tree, "") for words in (last_words(output), crash))
             ending, unreached = _Ending(status, heard, report, *said), reach.problem(report, failed=bool(status))
         if ending.beyond_overlay and landlock.version():
             self._ways = WAYS[1:]
-            return self._run(**settings)
+            return self._run(order)
         self._note(
             Protection(
                 way=report.way, written_through=self._through, refused=report.refused, left_behind=list(report.left)
@@ -120,12 +121,12 @@ def _crash_in(output: Path) -> str:
     return ""
 
 
-def _attaching(sandbox: Sandbox, settings: dict[str, Any]) -> dict[str, str]:
+def _attaching(sandbox: Sandbox, order: Order) -> dict[str, str]:
     return {
         **trackers.variables(sandbox.shared),
         **caches.variables(),
         **programs.SPARE,
-        process.VARIABLE: json.dumps({"folder": sandbox.shared, "parent": os.getpid(), **settings}),
+        channel.VARIABLE: json.dumps(asdict(replace(order, folder=sandbox.shared))),
         "PYTHONPATH": os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")])),
         "PYTHONHASHSEED": "0",
     }
@@ -139,7 +140,7 @@ def _follower(folder: str, output: Path, reach: Reach) -> Callable[[bytes, list[
             file.write(data)
         if not reach.holds(processes):
             return False
-        if not (heard := process.heard(folder)):
+        if not (heard := channel.heard(folder)):
             reader.scanner.feed(data)
             _, curve = reader.loss_so_far() or ("", None)
             return not curve or (len(curve.values) < _LOSSES_WITHOUT_TORCH and all(map(math.isfinite, curve.values)))

@@ -8,16 +8,16 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 from nightbook.errors import Unreplayable
-from nightbook.probes.float64 import conditions, randomness
-from nightbook.probes.replay import same_tracer
-from nightbook.watch.inside import process
-from nightbook.watch.inside.process import News, Process
-from nightbook.watch.inside.reporter import attached
+from nightbook.probes.float64 import randomness
+from nightbook.watch.inside import channel
+from nightbook.watch.inside.channel import News, Order
+from nightbook.watch.inside.reporter import Reporter
 from nightbook.watch.training import Training, all_halted
 
 _PATIENCE = 10.0  # seconds for a function's other ranks to come as far as this one
@@ -28,27 +28,31 @@ class _Enough(BaseException):
     pass
 
 
-class _ThisProcess(Process):
+def _halt(order: Order) -> NoReturn:
     """The ranks that a function forks halt together, and end. The function may be one of them, or wait for them."""
-
-    def halt(self, **news: Any) -> NoReturn:
-        self.tell(**news, halted=True)
-        deadline, forked = time.monotonic() + _PATIENCE, os.getpid() != self._parent
-        while not all_halted(heard := process.heard(self.folder)) and time.monotonic() < deadline:
-            if not (forked or multiprocessing.active_children()):
-                break
-            time.sleep(0.01)
-        if not forked:
-            _end_ranks(heard)
-            raise _Enough
-        if not news.get("rank") and all(other["pid"] != self._parent for other in heard):
-            os.kill(self._parent, _STOP)
-        os._exit(0)
+    deadline, forked = time.monotonic() + _PATIENCE, os.getpid() != order.parent
+    while not all_halted(heard := channel.heard(order.folder)) and time.monotonic() < deadline:
+        if not (forked or multiprocessing.active_children()):
+            break
+        time.sleep(0.01)
+    if not forked:
+        _end_ranks(heard)
+        raise _Enough
+    ranks = {news["pid"]: news["rank"] for news in heard}
+    if not ranks[os.getpid()] and order.parent not in ranks:
+        os.kill(order.parent, _STOP)
+    os._exit(0)
 
 
-def _end_ranks(heard: list[News]) -> None:
+def _end_ranks(heard: list[News], patience: float = 0.0) -> None:
+    """With `patience`, one that has not reported is given that long to end by itself."""
+    told = {news["pid"]: news for news in heard}
     for child in multiprocessing.active_children():
-        if any(news["pid"] == child.pid for news in heard):
+        if child.pid in told:
+            if patience and "report" not in told[child.pid]:
+                if child.daemon:
+                    child.terminate()
+                child.join(patience)
             child.kill()
             child.join()
 
@@ -66,33 +70,42 @@ def _stoppable() -> Iterator[None]:
 
 @dataclass
 class Function(Training):
-    """It runs in this process, with seed 0, and leaves the random generators as they were."""
+    """It runs in this process, with seed 0, and leaves the random generators as they were.
+
+    While it runs, `diverted` is entered, and is given what takes the values that the function logs.
+    """
 
     function: Callable[[], object]
+    diverted: Callable[[Callable[[dict[str, Any]], None]], AbstractContextManager[Any]] = nullcontext
     noun = "function"
 
-    def watch(self, probe: str, steps: int, **settings: Any) -> list[News]:
-        try:
-            return self._run(probe=probe, steps=steps, **settings)
-        except Unreplayable:
-            raise
-        except Exception as error:
-            audited = f"It runs as it is written, but under the audit it raises {error!r}."
-            failure = audited if probe == "audit" else conditions.blame(error)
-        self._run(probe="none", steps=steps)
-        raise Unreplayable(failure)
+    def watch(self, probe: str, steps: int, *, first_step: int = 0, stop: bool = True, **settings: Any) -> list[News]:
+        order = Order("", os.getpid(), probe, steps, first_step, stop, settings)
+        heard, failure = self._run(order)
+        if failure:  # if it fails as it is written too, the fault is its own, and so is the traceback
+            self._run(replace(order, probe="none", settings={}))
+            raise Unreplayable(failure)
+        return heard
 
-    def _run(self, **settings: Any) -> list[News]:
+    def _run(self, order: Order) -> tuple[list[News], str]:
+        """What its processes told, and why it failed under a probe."""
+        failure = ""
         with tempfile.TemporaryDirectory(prefix="probe-") as scratch:
+            order = replace(order, folder=scratch)
+            reporter = Reporter(order, partial(_halt, order))
             try:
-                own = _ThisProcess(scratch, os.getpid(), **settings)
-                with _stoppable(), randomness.seeded(0), attached(own) as reporter:
-                    result = self.function()
-                    if isinstance(reporter.probe, same_tracer.Side):
-                        reporter.probe.returned(result)
-                    reporter.ended(always=True)
+                with _stoppable(), randomness.seeded(0), reporter.attached():
+                    with self.diverted(reporter.probe.logged):
+                        result = self.function()
+                    reporter.probe.returned(result)
+                    reporter.ended(even_if_idle=True)
+                    _end_ranks(channel.heard(scratch), _PATIENCE)
+            except Exception as error:
+                if isinstance(error, Unreplayable) or order.probe == "none":
+                    raise
+                failure = reporter.blame(error)
             finally:
-                _end_ranks(heard := process.heard(scratch))
+                _end_ranks(heard := channel.heard(scratch))
         if multiprocessing.active_children():  # a loader's workers end with its iterator, which a traceback may hold
             gc.collect()
-        return heard
+        return heard, failure

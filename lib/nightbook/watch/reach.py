@@ -9,7 +9,7 @@ import psutil
 
 from nightbook.sandbox.plan import Report
 from nightbook.sandbox.programs import is_python
-from nightbook.watch.inside.process import REACHED
+from nightbook.watch.inside.channel import REACHED
 
 _PATIENCE = 15.0  # seconds. Shell scripts call on other Pythons for a moment, as `conda activate` does
 

@@ -1,9 +1,11 @@
 """Holding two ways of running one training against each other."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from nightbook.checks.traces import calibration, same
+from nightbook.checks.traces.pairing import distance
 from nightbook.checks.traces.same import Side
 from nightbook.errors import Unreachable, Unreplayable, UsageError
 from nightbook.store.probe_reports import SideReport
@@ -34,7 +36,7 @@ def _compared(first: Training, second: Training, steps: int, *, dropout: bool) -
     made, their_steps = ours[0].trace.steps, theirs[0].trace.steps
     if bool(made) != bool(their_steps):
         raise Unreplayable(f"Only the {'first' if made else 'second'} makes an optimizer step.")
-    traces, others = _with_tolerances(ours, []), _with_tolerances(theirs, [])
+    traces, others = _with_tolerances(ours), _with_tolerances(theirs)
     if gap := same.first_gap(traces, others):
         if dropout and same.other_masks(ours, theirs, gap):
             outcome, message = _compared(first, second, steps, dropout=False)
@@ -54,37 +56,33 @@ def _compared(first: Training, second: Training, steps: int, *, dropout: bool) -
         return "fail", f"the first makes {made} optimizer steps, and the second {their_steps}. Up to there they agree."
     if not made:
         return "pass", "both return the same, in float64."
-    return "pass", f"the gradients and updates of {made} step{'s' * (made > 1)} are the same, in float64."
+    return "pass", f"the gradients and updates of {made} step{'s' if made > 1 else ''} are the same, in float64."
 
 
 def _calibrated(first: Training, ours: Side, plain: list[Trace], steps: int, dropout: bool) -> list[Trace]:
     """With tolerances that allow for round-off as it grows in this training. That takes three more runs."""
     again = _run(first, "first", steps, dropout=dropout)
-    if gap := same.first_gap(plain, _with_tolerances(again, [])):
-        what = (
-            "is not finite"
-            if "not finite" in str(gap)
-            else "differs from one run to the next. Seed each generator in it"
-        )
+    if gap := same.first_gap(plain, _with_tolerances(again)):
+        what = "differs from one run to the next. Seed each generator in it"
+        if gap.stored and gap.found and not math.isfinite(distance(gap.stored, gap.found)):
+            what = "is not finite"
         raise Unreplayable(f"The first by itself {what} (step {gap.step}, {gap.name}).")
-    return _with_tolerances(ours, [_run(first, "first", steps, dropout=dropout, jitter_seed=seed) for seed in (1, 2)])
+    jittered = (_run(first, "first", steps, dropout=dropout, jitter_seed=seed) for seed in calibration.JITTER_SEEDS)
+    return _with_tolerances(ours, *jittered)
 
 
-def _with_tolerances(side: Side, repeats: list[Side]) -> list[Trace]:
-    return [
-        calibration.with_tolerances(rank.trace, [one.trace for one in others])
-        for rank, *others in zip(side, *repeats, strict=False)
-    ]
+def _with_tolerances(*runs: Side) -> list[Trace]:
+    return calibration.with_tolerances(*([rank.trace for rank in run] for run in runs))
 
 
 def _run(training: Training, which: str, steps: int, **settings: Any) -> Side:
     try:
-        heard = training.watch("same", steps, **settings)
+        trained = turns(heard := training.watch("same", steps, **settings))
     except Unreachable as why:
         raise Unreplayable(f"The {which} cannot be watched. {why}") from None
     except Unreplayable as problem:
         raise Unreplayable(f"The {which} cannot run in float64. {problem}") from None
-    if not (trained := turns(heard)):
+    if not trained:
         returned = [SideReport.model_validate(news["report"]) for news in heard if news.get("report")]
         if isinstance(training, Command) or not (returned and returned[0].trace.size):
             raise Unreplayable(f"The {which} makes no optimizer step with PyTorch, and returns no tensor or number.")

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from nightbook.watch.inside.process import News
+from nightbook.errors import Unreplayable
+from nightbook.watch.inside.channel import News
 
 
 class Training:
     noun: str
 
-    def watch(self, probe: str, steps: int, **settings: Any) -> list[News]:
-        """What each process told. `settings` are those of `Process`.
+    def watch(self, probe: str, steps: int, *, first_step: int = 0, stop: bool = True, **settings: Any) -> list[News]:
+        """What each process told of `steps` steps from `first_step`. `settings` are the probe's own.
 
         A training that fails by itself raises its own error; one that only fails under the probe, `Unreplayable`.
         """
@@ -23,7 +24,10 @@ class Training:
 def turns(heard: list[News]) -> list[list[News]]:
     """The processes that made a step, by rank. A shell line may train several times, one after another."""
     found: list[list[News]] = []
-    for news in (news for news in heard if news.get("steps")):
+    stepped = [news for news in heard if news.get("steps")]
+    if any("report" not in news for news in stepped) and not any(news.get("halted") for news in heard):
+        raise Unreplayable("A process that trained was killed before it could tell what it saw. Let it end by itself.")
+    for news in (news for news in stepped if "report" in news):
         if not found or any(other["rank"] == news["rank"] for other in found[-1]):
             found.append([])
         found[-1].append(news)

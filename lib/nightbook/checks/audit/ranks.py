@@ -14,12 +14,12 @@ def flags(ranks: Sequence[RankReport]) -> list[Flag]:
 
 
 def held(ranks: Sequence[RankReport]) -> str:
-    looks = _apart(ranks)
-    equal = "The replicas were equal after each step. " * (
-        len(looks) > 1 and bool(looks[-1]) and not any(looks[-1].values())
-    )
-    alike = not ranks[0].inputs or _alike([rank.inputs for rank in ranks], varied=False)
-    return f"{equal}{f'The {len(ranks)} ranks saw different samples.' * (not alike)}".strip()
+    looks, said = _apart(ranks), []
+    if len(looks) > 1 and looks[-1] and not any(looks[-1].values()):
+        said.append("The replicas were equal after each step.")
+    if ranks[0].inputs and not _alike([rank.inputs for rank in ranks], varied=False):
+        said.append(f"The {len(ranks)} ranks saw different samples.")
+    return " ".join(said)
 
 
 def _apart(ranks: Sequence[RankReport]) -> list[dict[str, bool]]:

@@ -17,6 +17,7 @@ FLOOR = 1e-12  # of the largest norm in its step and phase, for entries that are
 NOISE_FACTOR = 1000
 CAP_RELATIVE, CAP_FLOOR = 1e-4, 1e-8  # an entry that needs more tolerance than this is left unchecked
 MAX_UNCHECKED = 0.1
+JITTER_SEEDS = (1, 2)
 
 
 def capture(replay: Replay, stored: Sequence[Trace], *, always: bool, if_changed: bool) -> tuple[list[Trace], str]:
@@ -27,7 +28,7 @@ def capture(replay: Replay, stored: Sequence[Trace], *, always: bool, if_changed
     traces: list[Trace] = []
     try:
         readings = replay(None)
-        traces = [with_tolerances(one, []) for one in readings]
+        traces = with_tolerances(readings)
         if always or (if_changed and any(all(first_difference(old, new) for old in stored) for new in traces)):
             traces = _calibrated(replay, readings, traces)
     except Unreplayable as problem:
@@ -48,8 +49,8 @@ def _calibrated(replay: Replay, readings: list[Trace], plain: list[Trace]) -> li
                 f"Two runs of it differ, first at step {moved.step}, {moved.phase} of {moved.name}. Seed each "
                 "generator inside it (NumPy's default_rng() with no argument is not), and keep no state between runs."
             )
-    repeats += [_again(replay, seed, len(plain)) for seed in (1, 2)]
-    traces = [with_tolerances(one, others) for one, *others in zip(readings, *repeats, strict=True)]
+    repeats += [_again(replay, seed, len(plain)) for seed in JITTER_SEEDS]
+    traces = with_tolerances(readings, *repeats)
     for trace in traces:
         if trace.unchecked > MAX_UNCHECKED * trace.size:
             first = next(section for section in trace.sections if any(e[2] is None for e in section.entries.values()))
@@ -69,9 +70,12 @@ def _again(replay: Replay, jitter_seed: int | None, processes: int) -> list[Trac
     return found
 
 
-def with_tolerances(readings: Trace, repeats: Sequence[Trace]) -> Trace:
-    """`repeats` are the same replay again, plain or jittered."""
+def with_tolerances(readings: Sequence[Trace], *repeats: Sequence[Trace]) -> list[Trace]:
+    """For each process of a replay. `repeats` are the same replay again, plain or jittered."""
+    return [_with_tolerances(one, others) for one, *others in zip(readings, *repeats, strict=False)]
 
+
+def _with_tolerances(readings: Trace, repeats: Sequence[Trace]) -> Trace:
     def place(section: Section) -> tuple[object, ...]:
         return section.step, section.phase, section.model, section.call
 

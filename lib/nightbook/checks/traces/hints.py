@@ -43,7 +43,9 @@ def describe(pair: Pair, stored: str = "the baseline", found: str = "this run") 
     if was.steps != now.steps and pair.step >= min(was.steps, now.steps):
         return f"step {pair.step}: {found} makes {now.steps} optimizer steps, and {stored} {was.steps}."
     hint = _Hint(pair, stored, found)
-    return " ".join([f"step {pair.step}, {_difference(pair, stored, found)}.", *filter(None, hint.sentences())])
+    return " ".join(
+        [f"step {pair.step}, {difference(pair, subject(pair), stored, found)}.", *filter(None, hint.sentences())]
+    )
 
 
 def subject(pair: Pair) -> str:
@@ -55,8 +57,8 @@ def subject(pair: Pair) -> str:
     return _SUBJECTS[pair.phase].format(name)
 
 
-def _difference(pair: Pair, stored: str, found: str) -> str:
-    what = subject(pair)
+def difference(pair: Pair, what: str, stored: str, found: str) -> str:
+    """How the tensor `what` differs between the two sides."""
     if pair.found is None:
         return f"{what} is in {stored}, but not in {found}"
     if pair.stored is None:
@@ -71,6 +73,26 @@ def _difference(pair: Pair, stored: str, found: str) -> str:
     return f"{what} is {percent(now / was - 1)} {'larger' if now > was else 'smaller'} than in {stored}"
 
 
+def why_one_sided(pair: Pair, stored: str, found: str) -> str:
+    """For a gradient or an update that only one side has; else nothing."""
+    lacking = found if pair.stored else stored
+    if pair.stored and pair.found:
+        return ""
+    if pair.phase == "gradient":
+        return f"In {lacking} the backward pass does not reach it: look for frozen weights, detach() and no_grad."
+    by_hand = pair.traces[0].section(pair.step, "update").facts.get("the optimizer") == "none"
+    return f"In {lacking}, the optimizer does not hold it." if pair.phase == "update" and not by_hand else ""
+
+
+def optimizer_settings(pair: Pair) -> list[dict[str, str]]:
+    """On each side, those that hold for the pair's parameter."""
+    sides = (trace.section(pair.step, "update").facts for trace in pair.traces)
+    return [
+        {name: facts.get(f"{name} of {parameter}", value) for name, value in facts.items() if " of " not in name}
+        for facts, parameter in zip(sides, (pair.name, pair.renamed_to or pair.name), strict=True)
+    ]
+
+
 class _Hint:
     def __init__(self, pair: Pair, stored: str, found: str) -> None:
         self._pair, self._stored, self._found = pair, stored, found
@@ -82,6 +104,8 @@ class _Hint:
         if pair.traces[0].method == 1:
             drawn = (str(trace.draws) for trace in pair.traces)
             return [_GENERAL[pair.phase], self._shifted(*drawn) if pair.phase in ("input", "forward") else ""]
+        if why := why_one_sided(pair, self._stored, self._found):
+            return [why]
         ways: dict[Phase, Callable[[], list[str]]] = {
             "initialisation": self._initialisation,
             "input": self._input,
@@ -162,20 +186,11 @@ class _Hint:
         return self._facts("loss") or [plain if targets else _GENERAL["loss"]]
 
     def _gradient(self) -> list[str]:
-        if not (self._pair.stored and self._pair.found):
-            side = self._found if self._pair.stored else self._stored
-            return [f"In {side} the backward pass does not reach it: look for frozen weights, detach() and no_grad."]
         return self._facts("gradient") + self._facts("loss", lambda fact: "backward" in fact) or [_GENERAL["gradient"]]
 
     def _update(self) -> list[str]:
-        was, now = (section.facts for section in self._sections("update"))
-        if not (self._pair.stored and self._pair.found) and was.get("the optimizer") != "none":
-            return [f"In {self._found if self._pair.stored else self._stored}, the optimizer does not hold it."]
-        settings = [
-            {name: facts.get(f"{name} of {parameter}", value) for name, value in facts.items() if " of " not in name}
-            for facts, parameter in zip((was, now), self._names, strict=True)
-        ]
-        if shown := self._changed(*settings):
+        was, now = optimizer_settings(self._pair)
+        if shown := self._changed(was, now):
             return ["The gradients match.", *shown]
         if now.get("the optimizer") == "none":
             return ["The gradients match, so look at the code that clips them and changes the weights."]

@@ -89,7 +89,7 @@ def _paired(stored: Section | None, found: Section | None, traces: tuple[Trace, 
         locates = phase == "forward" and all(_trains_once(trace, step) for trace in traces)
     else:
         optional, locates = phase in _OPTIONAL, phase in ("initialisation", "forward", "evaluation") and not call
-    partners = _partners(ours, theirs, all_or_none=optional and not first_method)
+    partners = partners_of(ours, theirs, all_or_none=optional and not first_method)
     named = [(name, entry, partners.get(name)) for name, entry in ours.items()]
     matched = [(name, entry, theirs.pop(partner) if partner else None, partner) for name, entry, partner in named]
     for name, was, now, partner in [*matched, *((name, None, entry, None) for name, entry in theirs.items())]:
@@ -108,7 +108,7 @@ def _trains_once(trace: Trace, step: int) -> bool:
     return len(inputs) == 1 and not next(iter(inputs)).endswith(LATER) and bool(trace.section(step, "loss").entries)
 
 
-def _partners(ours: Entries, theirs: Entries, *, all_or_none: bool) -> dict[str, str]:
+def partners_of(ours: Entries, theirs: Entries, *, all_or_none: bool) -> dict[str, str]:
     """For each stored name, the run's name for the same tensor. Where the names changed, the values decide.
 
     What is left over was renamed and changed at once, if both sides have as much. With `all_or_none`, that is only
@@ -173,7 +173,7 @@ def _same_calls(ours: list[Call], theirs: list[Call]) -> list[tuple[Call, Call]]
 
     def alike(one: Call, other: Call) -> bool:
         was, now = (call["input"].entries if "input" in call else {} for call in (one, other))
-        shared = _partners(was, now, all_or_none=True)
+        shared = partners_of(was, now, all_or_none=True)
         return bool(shared) and all(ratio(was[name], now[partner]) <= 1 for name, partner in shared.items())
 
     if count(ours) == count(theirs):

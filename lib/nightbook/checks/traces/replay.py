@@ -42,9 +42,8 @@ def _check(record: RunRecord, stored: Trace | None, found: Trace | None) -> Chec
         return result("skipped", record.replay_absent)
     if found is None:
         problem = record.replay_problem or record.replay_absent
-        uncalled = (
-            f"The {'test' if record.test else 'notebook'} does not call run.replay{' for it' * bool(record.replay)}."
-        )
+        which = " for it" if record.replay else ""
+        uncalled = f"The {'test' if record.test else 'notebook'} does not call run.replay{which}."
         if stored:
             return result("fail", f"There is a stored trace, but none to compare with it. {problem or uncalled}")
         if problem:

@@ -3,15 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from nightbook.checks.traces.pairing import distance, ratio
-from nightbook.checks.wording import percent
+from nightbook.checks.traces import hints
+from nightbook.checks.traces.pairing import Pair, partners_of, ratio
 from nightbook.store.probe_reports import Circumstances, SideReport
-from nightbook.store.trace import Entry, Phase, Trace
+from nightbook.store.trace import Phase, Trace
 
 Side = Sequence[SideReport]  # one for each rank
 
+_SIDES = "the first", "the second"
 _PHASES: dict[Phase, str] = {
     "initialisation": "{}",
     "gradient": "the gradient of {}",
@@ -20,29 +20,8 @@ _PHASES: dict[Phase, str] = {
 }
 
 
-@dataclass(frozen=True)
-class Gap:
-    step: int
-    phase: Phase
-    name: str
-    first: Entry | None
-    second: Entry | None
-    traces: tuple[Trace, Trace]
-
-    def __str__(self) -> str:
-        what = _PHASES[self.phase].format(self.name)
-        if not (self.first and self.second):
-            return f"only the {'first' if self.first else 'second'} has {what}"
-        was, now, gap = self.first[0], self.second[0], distance(self.first, self.second)
-        if not math.isfinite(gap):
-            return f"{what} is not finite"
-        if not (was and now):
-            return f"{what} has norm {was:.4g} in the first, and {now:.4g} in the second"
-        if abs(now - was) < gap / 20:
-            return f"{what} differs by about {percent(gap / was)}"
-        return (
-            f"{what} is {percent(now / was - 1)} {'larger' if now > was else 'smaller'} in the second than in the first"
-        )
+def difference(gap: Pair) -> str:
+    return hints.difference(gap, _PHASES[gap.phase].format(gap.name), *_SIDES)
 
 
 def joined(turns: Sequence[SideReport]) -> SideReport:
@@ -54,7 +33,7 @@ def joined(turns: Sequence[SideReport]) -> SideReport:
     return SideReport(trace=turns[0].trace.model_copy(update={"sections": sections}), steps=steps)
 
 
-def first_gap(first: Sequence[Trace], second: Sequence[Trace]) -> Gap | None:
+def first_gap(first: Sequence[Trace], second: Sequence[Trace]) -> Pair | None:
     """Rank by rank, or all against rank 0, over the steps that both made. `first` has the tolerances."""
     both = zip(first, second, strict=True) if len(first) == len(second) else _against_rank_0(first, second)
     gaps = (next(_gaps(one, other), None) for one, other in both)
@@ -65,10 +44,12 @@ def _against_rank_0(first: Sequence[Trace], second: Sequence[Trace]) -> list[tup
     return [*((first[0], other) for other in second), *((one, second[0]) for one in first[1:])]
 
 
-def _gaps(one: Trace, other: Trace) -> Iterator[Gap]:
+def _gaps(one: Trace, other: Trace) -> Iterator[Pair]:
     names: dict[str, str] = {}
     for step in range(max(min(one.steps, other.steps), 1)):
-        names |= _renamed(names, *(trace.section(step, "initialisation").entries for trace in (one, other)))
+        weights, others = (trace.section(step, "initialisation").entries for trace in (one, other))
+        if any(names.get(name) not in others for name in weights):  # a wrapper may have changed the names
+            names |= partners_of(weights, others, all_or_none=False)
         for phase in _PHASES:
             ours, theirs = (dict(trace.section(step, phase).entries) for trace in (one, other))
             if phase == "gradient" and not (ours and theirs):  # weights that are changed by hand
@@ -77,36 +58,24 @@ def _gaps(one: Trace, other: Trace) -> Iterator[Gap]:
             for name, was, now in [*pairs, *((name, None, entry) for name, entry in theirs.items())]:
                 # A tensor that only one side holds matters once it moves.
                 if ratio(was, now) > 1 if was and now else phase != "initialisation" and (was or now or (0,))[0]:
-                    yield Gap(step, phase, name, was, now, (one, other))
+                    yield Pair(step, phase, name, was, now, (one, other), names.get(name))
 
 
-def _renamed(known: dict[str, str], ours: dict[str, Entry], theirs: dict[str, Entry]) -> dict[str, str]:
-    """Where a wrapper has changed the names, the weights are paired by their values, and else by their order."""
-    left = [name for name in ours if known.get(name, name) not in theirs]
-    taken = {known.get(name, name) for name in ours}
-    free, names = [name for name in theirs if name not in taken], dict[str, str]()
-    for name in left:
-        if partner := next((other for other in free if ratio(ours[name], theirs[other]) <= 1), None):
-            free.remove(names.setdefault(name, partner))
-    left = [name for name in left if name not in names]
-    return names | (dict(zip(left, free, strict=True)) if len(left) == len(free) else {})
-
-
-def other_masks(first: Side, second: Side, gap: Gap) -> bool:
+def other_masks(first: Side, second: Side, gap: Pair) -> bool:
     """Whether dropout is drawn in other pieces, so that the sides cannot have the same masks."""
     drawn = [[[step.dropout for step in rank.steps[: gap.step + 1]] for rank in side] for side in (first, second)]
     # Dropout that only one side draws is a real difference.
     return drawn[0] != drawn[1] and all(any(masks for rank in side for masks in rank) for side in drawn)
 
 
-def obstacle(first: Side, second: Side, gap: Gap) -> str:
+def obstacle(first: Side, second: Side, gap: Pair) -> str:
     """Why `gap` says nothing of a bug; or nothing."""
     if gap.phase == "logged":
         shapes = [trace.section(0, "logged").facts.get(gap.name) for trace in gap.traces]
         both = " against ".join(shape or "missing" for shape in shapes)
-        return f"The {gap.name} is {both}. Return the same parts from both." * (shapes[0] != shapes[1])
+        return f"The {gap.name} is {both}. Return the same parts from both." if shapes[0] != shapes[1] else ""
     if gap.phase == "initialisation" and not gap.step:
-        return f"They begin from other weights: {gap}. Seed both alike, or load the same weights."
+        return f"They begin from other weights: {difference(gap)}. Seed both alike, or load the same weights."
     if gap.phase != "gradient" and gap.traces[0].section(gap.step, "gradient").entries:
         return ""
     steps = _at_step(first, second, gap)
@@ -124,10 +93,10 @@ def obstacle(first: Side, second: Side, gap: Gap) -> str:
     return ""
 
 
-def describe(first: Side, second: Side, gap: Gap) -> str:
+def describe(first: Side, second: Side, gap: Pair) -> str:
     if gap.phase == "logged":
-        return f"{gap}."
-    was, now = (trace.section(gap.step, "update").facts for trace in gap.traces)
+        return f"{difference(gap)}."
+    was, now = hints.optimizer_settings(gap)
     settings = [
         f"{name} is {old} in the first, and {now[name]} in the second."
         for name, old in was.items()
@@ -135,7 +104,9 @@ def describe(first: Side, second: Side, gap: Gap) -> str:
     ]
     resumed = _resumed(first, second, gap)
     steps = _at_step(first, second, gap)
-    if gap.phase == "initialisation":
+    if why := hints.why_one_sided(gap, *_SIDES):
+        hint = why
+    elif gap.phase == "initialisation":
         hint = "That is before the step, so look at how weights are saved, loaded or changed between steps."
     elif gap.phase == "update":
         state = "what the checkpoint restores of the optimizer" if resumed else "the optimizer's state"
@@ -146,15 +117,15 @@ def describe(first: Side, second: Side, gap: Gap) -> str:
         hint = "The weights and the samples match. It has resumed, so look at the state of the random generators."
     else:
         hint = "The weights and the samples match, so look at how losses are weighted, and gradients summed."
-    return f"at step {gap.step}, {gap}. {hint}"
+    return f"at step {gap.step}, {difference(gap)}. {hint}"
 
 
-def _at_step(first: Side, second: Side, gap: Gap) -> list[list[Circumstances]]:
+def _at_step(first: Side, second: Side, gap: Pair) -> list[list[Circumstances]]:
     """For each side, those of each rank."""
     return [[rank.steps[gap.step] for rank in side if gap.step < len(rank.steps)] for side in (first, second)]
 
 
-def _resumed(first: Side, second: Side, gap: Gap) -> bool:
+def _resumed(first: Side, second: Side, gap: Pair) -> bool:
     return any(step.resumed for side in (first, second) for step in side[0].steps[1 : gap.step + 1])
 
 

@@ -12,8 +12,9 @@ from torch.optim.optimizer import Optimizer
 
 from nightbook.probes.float64.randomness import seeded
 from nightbook.probes.observe import fingerprints, private, source_lines
+from nightbook.probes.observe.events import Listener
 from nightbook.probes.observe.names import Names
-from nightbook.probes.observe.observer import Listener, Observer, leaves
+from nightbook.probes.observe.observer import Observer, leaves
 from nightbook.probes.observe.private import Args, Kwargs
 from nightbook.probes.parity.passes import Step, buffers_restored
 
@@ -36,6 +37,7 @@ class Scene(Listener):
         self.passes = 0
         self.sharded = False
         self._stamps: dict[Tensor, _Stamp | None] = {}
+        self._unedited: list[list[Tensor]] = []  # before each change of torch's own that is under way
         self._met_in: dict[nn.Module, int] = {}
 
     def name(self, thing: Tensor | nn.Module) -> str:
@@ -58,12 +60,10 @@ class Scene(Listener):
         """Whether the user's own code has changed its gradient since the backward pass."""
         return not _same(self._stamps.get(parameter), _stamp(parameter))
 
-    def note_change(self, parameters: Sequence[Tensor], change: Callable[[], Any]) -> Any:
-        """Make a `change` that is torch's own, such as unscaling."""
-        unedited = [parameter for parameter in parameters if not self.edited(parameter)]
-        result = change()
-        self._stamps |= {parameter: _stamp(parameter) for parameter in unedited}
-        return result
+    def parameters_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """With each gradient's parameter in its place."""
+        owners = {id(parameter.grad): parameter for parameter in self.owners}
+        return [owners.get(id(tensor), tensor) for tensor in tensors]
 
     @contextmanager
     def aside(self, model: nn.Module, *listeners: Listener) -> Iterator[None]:
@@ -109,6 +109,15 @@ class Scene(Listener):
         before, self._stamps = self._stamps, {parameter: _stamp(parameter) for parameter in self.owners}
         self.touched = {p for p, stamp in self._stamps.items() if stamp and not _same(before.get(p), stamp)}
         self.passes += 1
+
+    def gradients_to_be_clipped(self, tensors: Sequence[Tensor], limit: float, exceeded: bool) -> None:
+        self.gradients_to_be_unscaled(self.parameters_of(tensors))
+
+    def gradients_to_be_unscaled(self, tensors: Sequence[Tensor]) -> None:
+        self._unedited.append([parameter for parameter in tensors if not self.edited(parameter)])
+
+    def gradients_changed(self, tensors: Sequence[Tensor]) -> None:
+        self._stamps |= {parameter: _stamp(parameter) for parameter in self._unedited.pop()}
 
     def gradients_given(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         self.trained.update(parameter for parameter in parameters if parameter.grad is not None)

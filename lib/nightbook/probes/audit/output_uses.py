@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from nightbook.probes.observe.nested import tensors_in
 from nightbook.probes.observe.private import Args, Kwargs
 
 _SCORES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div", "argmax", "max", "topk", "eq", "__eq__")
@@ -32,17 +33,11 @@ class Flow:
     def follow(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
         if not self._marked or (name == "__get__" and not isinstance(result, Tensor)):
             return
-        purposes = {one for tensor in near((*args, *kwargs.values())) for one in self._marks.get(tensor, ())}
-        made = near([args[0] if name in _FILLS else result]) if purposes else []
+        purposes = {one for tensor in tensors_in((args, kwargs)) for one in self._marks.get(tensor, ())}
+        made = tensors_in(args[0] if name in _FILLS else result) if purposes else []
         for purpose in purposes:
             purpose.scored |= name.endswith(_SCORES) and not name.endswith("softmax")
             purpose.used |= purpose.scored or name in _READS
             purpose.feeds |= any(tensor.requires_grad for tensor in made)
             for tensor in made if not purpose.feeds else ():
                 self.mark(tensor, purpose)
-
-
-def near(values: Any) -> list[Tensor]:
-    """The tensors among `values`, and in the lists among them."""
-    parts = (part for value in values for part in (value if isinstance(value, list | tuple) else (value,)))
-    return [part for part in parts if isinstance(part, Tensor)]

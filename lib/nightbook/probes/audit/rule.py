@@ -1,11 +1,10 @@
 """What every rule of the audit has."""
 
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.observe import source_lines
-from nightbook.probes.observe.observer import Listener
+from nightbook.probes.observe.events import Listener
 
 
 class Rule(Listener):
@@ -21,15 +20,11 @@ class Rule(Listener):
         self.broke = f"{error!r:.200}{f' at {place}' if (place := source_lines.line()) else ''}"
         self.scene.observer.listeners = [other for other in self.scene.observer.listeners if other is not self]
 
-    def hooks(self) -> list[AbstractContextManager[Any]]:
-        """What it must see that the observer does not tell of."""
-        return []
-
     def experiment(self) -> None:
         """Its own calls of the models, once the watched steps are over."""
 
     def conclude(self) -> None:
-        """Flag what only all the steps together show. It may be asked again after more steps."""
+        """Flag what only all the steps together show."""
 
     def held(self) -> str:
         """What it found to be so, if nothing was flagged. Empty where the rule does not apply."""
@@ -49,12 +44,10 @@ class Rule(Listener):
             self._flags[subject, problem] = flag | {"place": source_lines.line() if place is None else place}
 
     def flags(self) -> list[dict[str, str]]:
-        lasting = dict(self._flags)
         if not self.broke:
             self.conclude()
-        found, self._flags = self._flags, lasting
-        return list(found.values())
+        return list(self._flags.values())
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

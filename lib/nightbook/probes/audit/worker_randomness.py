@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from nightbook.probes.float64.randomness import seeded
-from nightbook.probes.observe import fingerprints, private_hooks
+from nightbook.probes.observe import fingerprints, loader_workers
 
 _SAMPLES, _LOADS = 8, 8
 _VARIED = 3  # different results among the loads, so that two rows of them are not equal by chance
@@ -46,7 +46,7 @@ def repeats(loader: DataLoader[Any], index: Any, *, anew_each_epoch: bool) -> tu
 
 def _ask(loader: DataLoader[Any], index: Any, epoch: int) -> list[_Rows]:
     with seeded(epoch):
-        return list(private_hooks.ask_workers(loader, index, _rows))
+        return list(loader_workers.ask_workers(loader, index, _rows))
 
 
 def _shared(one: _Rows, other: _Rows) -> str:

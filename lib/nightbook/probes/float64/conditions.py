@@ -12,10 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nightbook.probes.float64.jitter import Jitter
 from nightbook.probes.float64.randomness import ServedRandomness
 from nightbook.probes.float64.tie_breaking import settle_ties
-from nightbook.probes.float64.widening import Widening, float64_throughout
+from nightbook.probes.float64.widening import Widening
 from nightbook.probes.observe import private, source_lines
-from nightbook.probes.observe.observer import Observer
-from nightbook.probes.replay.tracer import Tracer
 
 _LAST_BIT = 2.0**-52
 
@@ -41,14 +39,6 @@ def portable(
         ):
             forced.enter_context(setting)
         yield randomness
-
-
-@contextmanager
-def traced(observer: Observer, jitter_seed: int | None) -> Iterator[Tracer]:
-    with portable(jitter_seed, aside=True) as randomness, float64_throughout(), observer.attached():
-        tracer = Tracer(observer, randomness)
-        observer.listeners.insert(0, tracer)
-        yield tracer
 
 
 @contextmanager

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nightbook.probes.observe.private import Args, Call, Kwargs, is_mutating, map_tensors, name_of, tensors_in
+from nightbook.probes.observe.nested import tensors_in
+from nightbook.probes.observe.private import Args, Call, Kwargs, is_mutating, map_tensors, name_of
 
 # The operators whose last bits depend on the kernel: sums, and functions that are approximated.
 _INEXACT = re.compile(

@@ -159,22 +159,3 @@ _SAMPLERS: dict[str, Callable[[RandomState, Shape, Kwargs], Any]] = {
     ),
     "_standard_gamma": lambda state, shape, named: state.standard_gamma(_array(named["self"])),
 }
-
-
-def without_dropout(inner: Call, applies: Callable[[], bool] = lambda: True) -> Call:
-    """An operator handler. Where it `applies`, each mask of dropout is its own mean, and nothing is drawn for it."""
-
-    def handle(operator: Any, args: Args, kwargs: Kwargs) -> Any:
-        if not (is_dropout(operator) and applies()):
-            return inner(operator, args, kwargs)
-        if name_of(operator) == "native_dropout":
-            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
-        mean: Any = arguments(operator, args, kwargs).get("p", args[0])
-        mask = args[0] if private.is_mutating(operator) else torch.empty_like(args[0])
-        return mask.copy_(mean) if isinstance(mean, Tensor) else mask.fill_(mean)
-
-    return handle
-
-
-def is_dropout(operator: Any) -> bool:
-    return name_of(operator) in ("native_dropout", "bernoulli", "bernoulli_")

@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from nightbook.probes.float64 import portable_operators
-from nightbook.probes.observe import private
+from nightbook.probes.observe import private, scaler
 from nightbook.probes.observe.private import Args, Kwargs, around
 
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -108,7 +108,7 @@ def float64_throughout() -> Iterator[None]:
             around(nn.Parameter, "__new__", parameter),
             around(nn.Module, "__setstate__", unpickled),
             register_module_buffer_registration_hook(lambda module, name, buffer: mode.wide(buffer)),
-            private.unfused_loss_scaling(),
+            scaler.unfused(),
             float64(mode),
         ):
             hooks.enter_context(hook)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nightbook.probes.observe.private import local, tensors_in, unobserved
+from nightbook.probes.observe.nested import tensors_in
+from nightbook.probes.observe.private import local, unobserved
 
 _WHOLE_NUMBERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SAMPLE = 1021  # a prime, so that a sample does not line up with a tensor's rows

@@ -12,69 +12,28 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from nightbook.probes.observe import fingerprints, private
+from nightbook.probes.observe import fingerprints, patches, private, scaler
+from nightbook.probes.observe.events import Listener
+from nightbook.probes.observe.nested import tensors_in
 from nightbook.probes.observe.private import Args, Kwargs, around, unobserved, whole
 
 _LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 
-
-class Listener:
-    """What an observer tells of. A model is the outermost module with parameters that is running."""
-
-    def failed(self, error: Exception) -> None:
-        """Its own code has raised."""
-        raise error
-
-    def step_begins(self) -> None:
-        """Training goes on, after a step or for the first time."""
-
-    def model_called(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None: ...
-
-    def layer_called(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        """Also for the model itself."""
-
-    def layer_returned(self, layer: nn.Module, output: Any) -> None: ...
-
-    def model_returned(self, model: nn.Module, output: Any) -> None: ...
-
-    def loss_called(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
-        """One of torch's loss functions."""
-
-    def cloned(self, source: Tensor, copy: Tensor) -> None:
-        """Outside any model and any optimizer's step."""
-
-    def backward_begins(self, losses: Sequence[Tensor], scale: float) -> None:
-        """`scale` is what a loss scaler multiplied them by."""
-
-    def backward_ended(self, scale: float) -> None: ...
-
-    def gradients_given(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None: ...
-
-    def stepped(self, before: dict[Tensor, Tensor]) -> None:
-        """`before` has, for each parameter that the step could move, what the observer kept of its earlier value."""
-
-    def step_counted(self) -> None:
-        """Every listener has heard of it."""
-
-    def optimizer_made(self, optimizer: Optimizer) -> None:
-        """Or given more parameters."""
-
-    def layer_recomputed(self, layer: nn.Module, output: Any) -> None:
-        """In a backward pass, for a checkpoint."""
-
-    def function_returned(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
-        """Any of torch's, also in a backward pass. Only a `light` observer tells of it."""
+_SETTING_UP = ("optimizer_made", "schedule_made", "loader_made", "parameter_registered", "state_saved", "state_loaded")
 
 
 class Observer(TorchFunctionMode):
     """A step is one call of an optimizer's `step`. With no optimizer, it is a change of weights after a backward pass.
 
     It keeps the whole value that each weight had before a step, or if it is `light` only a checksum.
+
+    It watches a window of steps, from `first_step` until `stop_telling`. Outside that it counts the steps, and tells
+    only of what a training sets up. It never stops the training.
     """
 
-    def __init__(self, *, light: bool = False) -> None:
+    def __init__(self, *, light: bool = False, first_step: int = 0) -> None:
         super().__init__()
-        self._light = light
+        self._light, self._first_step, self._watching = light, first_step, not first_step
         self._telling = False
         self.listeners: list[Listener] = []
         self._known: list[Listener] = []
@@ -92,11 +51,14 @@ class Observer(TorchFunctionMode):
     @contextmanager
     def attached(self) -> Iterator[None]:
         with ExitStack() as hooks:
+            for events, make in patches.BY_EVENTS.items():
+                for patch in make(self._announce) if any(map(self._hearers, events)) else ():
+                    hooks.enter_context(patch)
             for hook in (
                 around(nn.Module, "__init__", self._made),
                 around(nn.Module, "__setstate__", self._made),
                 around(Optimizer, "add_param_group", self._optimizer_made),
-                around(torch.amp.GradScaler, "scale", self._scaled),
+                scaler.noting_scales(self._scaled),
                 private.around_module_calls(self._call),
                 private.around_backward(self._backward),
                 register_optimizer_step_pre_hook(self._before_step),
@@ -105,6 +67,10 @@ class Observer(TorchFunctionMode):
             ):
                 hooks.enter_context(hook)
             yield
+
+    def stop_telling(self) -> None:
+        """The training goes on, and nobody hears of it."""
+        self.listeners, self._watching = [], False
 
     def modules(self) -> list[nn.Module]:
         """Those that were made, copied or loaded while it watched, and still exist."""
@@ -141,7 +107,7 @@ class Observer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if self._is_blind():
+        if not self._watching or self._is_blind():
             return func(*args, **kwargs)
         if name.endswith(_LOSSES) and not self._in_backward:
             self.look_for_step_by_hand()
@@ -159,13 +125,17 @@ class Observer(TorchFunctionMode):
     def _tell(self, event: str, *details: Any) -> None:
         outer, self._telling = self._telling, True
         try:
-            for listener, hear in self._hearers(event):
-                try:
-                    hear(*details)
-                except Exception as error:
-                    listener.failed(error)
+            self._announce(event, *details)
         finally:
             self._telling = outer
+
+    def _announce(self, event: str, *details: Any) -> None:
+        """Any thread may call it, as one that loads batches does."""
+        for listener, hear in self._hearers(event) if self._watching or event in _SETTING_UP else ():
+            try:
+                hear(*details)
+            except Exception as error:
+                listener.failed(error)
 
     def _hearers(self, event: str) -> list[tuple[Listener, Callable[..., None]]]:
         """Those that do anything about it. With many tiny operators, calling the others would double a step's time."""
@@ -187,10 +157,8 @@ class Observer(TorchFunctionMode):
         self._by_hand = False
         self._tell("optimizer_made", optimizer)
 
-    def _scaled(self, scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
-        self._scale = scaler.get_scale()
-        return scaled
+    def _scaled(self, scale: float) -> None:
+        self._scale = scale
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         outermost = not self._in_model
@@ -222,7 +190,7 @@ class Observer(TorchFunctionMode):
     def _backward(self, run: Callable[..., Any], losses: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward or self._is_blind():
             return run(losses, *args, **kwargs)
-        tensors, accumulates = private.tensors_in(losses), kwargs.get("accumulate_grad")  # else it is autograd.grad
+        tensors, accumulates = tensors_in(losses), kwargs.get("accumulate_grad")  # else it is autograd.grad
         self.look_for_step_by_hand()
         scale = self._scale
         if accumulates:
@@ -244,6 +212,7 @@ class Observer(TorchFunctionMode):
 
     def _begin_step(self) -> None:
         if not self._begun:
+            self._watching |= self.steps == self._first_step and not self._in_model
             self._begun = True
             self._tell("step_begins")
 
@@ -255,7 +224,7 @@ class Observer(TorchFunctionMode):
         self.optimizers.add(optimizer)  # it may have been made before
         self._begin_step()
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._before = {parameter: self._kept(parameter) for parameter in parameters}
+        self._before = {parameter: self._kept(parameter) for parameter in parameters if self._watching}
         self._given = False
 
         def give() -> None:

@@ -1,4 +1,4 @@
-"""All of torch's private API that the probes use. The tests run it on the oldest and the newest supported torch."""
+"""Torch's private API, as the probes use it. The tests run it on the oldest and the newest supported torch."""
 
 import copy
 import functools
@@ -82,8 +82,8 @@ def is_mutating(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensors in nested tuples, lists and dicts."""
+def pytree_tensors(value: Any) -> list[torch.Tensor]:
+    """Unlike `nested.tensors_in`, it does not look into dataclasses. Traces of format 1 depend on that."""
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
@@ -213,16 +213,6 @@ def unfuse(optimizer: torch.optim.Optimizer) -> None:
         group.update({option: False for option in ("fused", "capturable") if group.get(option)})
 
 
-def unfused_loss_scaling() -> AbstractContextManager[Any]:
-    """A GradScaler unscales by itself, and does not leave that to a fused optimizer."""
-
-    def step(real: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        optimizer._step_supports_amp_scaling = False
-        return real(scaler, optimizer, *args, **kwargs)
-
-    return around(torch.amp.GradScaler, "step", step)
-
-
 def is_compiled(module: torch.nn.Module) -> bool:
     """By `torch.compile(module)` or by `module.compile()`, or as TorchScript, which takes no hooks."""
     in_place = module._compiled_call_impl is not None
@@ -272,12 +262,4 @@ def no_loader_workers() -> Iterator[None]:
         return make_iterator(single)
 
     with mock.patch.object(DataLoader, "__iter__", iterate):
-        yield
-
-
-@contextmanager
-def no_loss_scaling() -> Iterator[None]:
-    """Every GradScaler is disabled, and is as it was built afterwards."""
-    disabled = property(lambda _: False, lambda scaler, value: vars(scaler).update(_enabled=value))
-    with mock.patch.object(torch.amp.GradScaler, "_enabled", disabled, create=True):
         yield

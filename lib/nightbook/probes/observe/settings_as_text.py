@@ -48,7 +48,7 @@ def of_layer(layer: nn.Module) -> str:
 def mode(model: nn.Module, names: Mapping[nn.Module, str]) -> str:
     own, other = ("train", "eval") if model.training else ("eval", "train")
     odd = [names[layer] for layer in model.modules() if layer.training != model.training and layer in names]
-    more = f" and {len(odd) - 1} more" * (len(odd) > 1)
+    more = f" and {len(odd) - 1} more" if len(odd) > 1 else ""
     return f"{own}, but {other} for {odd[0]}{more}" if odd else own
 
 

@@ -13,7 +13,8 @@ from nightbook.checks.parity import differs
 from nightbook.errors import UsageError, unknown
 from nightbook.probes.float64.jitter import MASK, Jitter
 from nightbook.probes.float64.widening import float64
-from nightbook.probes.observe import private
+from nightbook.probes.observe import dropout, private
+from nightbook.probes.observe.nested import tensors_in
 from nightbook.probes.parity import finite_difference, passes
 from nightbook.probes.parity.layer_hooks import Keep, Taps, layers_of
 from nightbook.probes.parity.passes import Step
@@ -85,13 +86,13 @@ def _require_sound(model: Any, fast: Any, precision: str | None, keywords: dict[
     if not isinstance(model, nn.Module) or not isinstance(fast, nn.Module):
         raise UsageError("run.parity compares torch modules. Wrap a plain function in an nn.Module.")
     for name, value in keywords.items():  # many models swallow a keyword that they do not know
-        if not private.tensors_in(value) and (meant := difflib.get_close_matches(name, _OPTIONS, 1, 0.75)):
+        if not tensors_in(value) and (meant := difflib.get_close_matches(name, _OPTIONS, 1, 0.75)):
             raise UsageError(f"run.parity has no option {name}. Did you mean {meant[0]}?")
 
 
 def _without_shared_randomness(model: nn.Module, fast: nn.Module, step: Step, precision: str) -> Findings:
     """Generated code draws its own random numbers, so the reference cannot have its masks."""
-    with passes.without_dropout(model, fast):
+    with dropout.off_in(model, fast):
         found = _attempt(model, fast, step, precision)
         if found.random:
             why = "It draws random numbers of its own even in eval mode. Draw them outside, and give them as inputs."
@@ -147,7 +148,8 @@ def _attempt(model: nn.Module, fast: nn.Module, step: Step, precision: str) -> F
         return taps.seen
 
     def watched(operator: Any, args: private.Args, kwargs: private.Kwargs) -> Any:
-        drawn.extend([operator] * private.draws(operator, args, kwargs))
+        if private.draws(operator, args, kwargs):
+            drawn.append(operator)
         return operator(*args, **kwargs)
 
     def gap(name: str, value: Tensor) -> Tensor:
@@ -181,7 +183,7 @@ def _attempt(model: nn.Module, fast: nn.Module, step: Step, precision: str) -> F
                     USELESS if _error(found, truth, systematic=False) / scale > USELESS < tolerance else tolerance
                 )
             errors.append(_judged(name, error, tolerance, found, truth))
-    notes = ["Attention's dropout was off on both sides."] * actual.had_attention_dropout
+    notes = ["Attention's dropout was off on both sides."] if actual.had_attention_dropout else []
     return Findings(errors, notes, random=bool(drawn))
 
 

@@ -1,7 +1,7 @@
 """Reading a model's tensors layer by layer, and making a reference follow them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nightbook.probes.observe.nested import named_tensors
 from nightbook.probes.observe.private import Args, Kwargs, around_attention, map_with_paths, unobserved
 from nightbook.probes.parity.near_ties import Decisions
 
@@ -66,8 +67,9 @@ class Taps:
                 if "'" not in path and "." not in path:
                     unnamed.append(path := f"[{len(unnamed)}]" if unnamed else "")
                 return _Tap.apply(leaf, self, f"{name} {path}".strip())
-            for place, tensor in _inside(leaf, path) if objects else ():
-                self.note(f"{name} {place}", tensor)
+            for place, tensor in named_tensors(leaf, path, objects=_DEPTH) if objects else ():
+                if tensor.is_floating_point():
+                    self.note(f"{name} {place}", tensor)
             return leaf
 
         return map_with_paths(tapped, value)
@@ -101,21 +103,6 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         return ctx.taps.note(f"gradient at the {ctx.label}", gradients[0]), None, None
-
-
-def _inside(value: Any, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, Tensor]]:
-    """The float tensors in a dataclass, a distribution, a cache or the like, each with its place."""
-    if isinstance(value, Tensor):
-        yield from [(path, value)] * value.is_floating_point()
-    elif depth and not isinstance(value, nn.Module | type):
-        if isinstance(value, Mapping | list | tuple):
-            items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            parts = [(f"[{key!r}]", item) for key, item in items]
-        else:
-            names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
-            parts = [(f".{name}", getattr(value, name, None)) for name in names if not name.startswith("__")]
-        for place, part in parts:
-            yield from _inside(part, path + place, depth - 1)
 
 
 def layers_of(model: nn.Module) -> set[str]:

@@ -108,19 +108,3 @@ def buffers_restored(model: nn.Module) -> Iterator[None]:
     finally:
         for layer, name, buffer in own:
             setattr(layer, name, buffer)
-
-
-@contextmanager
-def without_dropout(*models: nn.Module) -> Iterator[None]:
-    """Evaluation mode, but for layers with running statistics and for RNNs, whose backward pass cuDNN would refuse."""
-    changed: list[tuple[nn.Module, str, Any]] = []
-    for module in dict.fromkeys(module for model in models for module in model.modules()):
-        if not hasattr(module, "track_running_stats"):
-            name, off = ("dropout", 0.0) if isinstance(module, nn.RNNBase) else ("training", False)
-            changed.append((module, name, getattr(module, name)))
-            setattr(module, name, off)
-    try:
-        yield
-    finally:
-        for module, name, value in reversed(changed):
-            setattr(module, name, value)

@@ -1,6 +1,7 @@
-"""Method 1 of taking a trace, which the first release stored. It must go on giving the same readings.
+"""Taking a trace as a `replay.json` of format 1 holds it. It must go on giving the same readings.
 
 It folds a module's outputs into one, sees no keyword input, switches loss scaling off, and has one random stream.
+It has hooks of its own, which see less than the observer does.
 """
 
 import warnings
@@ -14,22 +15,26 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nightbook.errors import Unreplayable
 from nightbook.probes.float64 import conditions
 from nightbook.probes.float64.widening import NARROW, float64
-from nightbook.probes.observe import private
+from nightbook.probes.observe import private, scaler
 from nightbook.probes.observe.names import Names
-from nightbook.probes.observe.private import Args, Kwargs, tensors_in, uncompiled, unobserved
+from nightbook.probes.observe.observer import Observer
+from nightbook.probes.observe.private import Args, Kwargs, pytree_tensors, uncompiled, unobserved
+from nightbook.probes.observe.probe import Probe
 from nightbook.probes.replay.readings import LATER, Book, Reading, read, read_update
 from nightbook.probes.replay.tracer import built_outside
 from nightbook.store.trace import Phase
 
 
-class FirstTracer:
+class Format1Tracer(Probe):
     """A step is one call of an optimizer's `step`, with all that came since the one before."""
 
-    def __init__(self, max_steps: int, too_long: Unreplayable) -> None:
-        self._book, self._max_steps, self._too_long = Book(), max_steps, too_long
+    FLOAT64 = True
+
+    def __init__(self, observer: Observer, jitter_seed: int | None = None) -> None:
+        super().__init__(observer)
+        self._jitter_seed, self._book = jitter_seed, Book()
         self.step = 0
         self._names = Names()
         self._stack: list[nn.Module] = []
@@ -41,21 +46,22 @@ class FirstTracer:
         self._before: dict[Tensor, Tensor] = {}
 
     @contextmanager
-    def attached(self, jitter_seed: int | None) -> Iterator["FirstTracer"]:
+    def attached(self) -> Iterator[None]:
         with ExitStack() as hooks:
             hooks.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*global hooks on modules")
-            self._randomness = hooks.enter_context(conditions.portable(jitter_seed, aside=False))
+            self._randomness = hooks.enter_context(conditions.portable(self._jitter_seed, aside=False))
             hooks.enter_context(float64())
-            hooks.enter_context(private.no_loss_scaling())
+            hooks.enter_context(scaler.disabled())
             hooks.enter_context(private.around_backward(self._backward))
             hooks.enter_context(register_module_forward_pre_hook(self._enter))
             hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
             hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
             hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
-            yield self
+            hooks.enter_context(self._observer.attached())
+            yield
 
-    def trace(self) -> dict[str, Any]:
+    def report(self) -> dict[str, Any]:
         return {"method": 1, "draws": self._randomness.draws, "sections": self._book.sections()}
 
     def logged(self, values: Mapping[str, Any]) -> None:
@@ -67,7 +73,7 @@ class FirstTracer:
     def _backward(self, run: Callable[..., Any], loss: Any, /, *args: Any, **kwargs: Any) -> Any:
         if private.in_backward() or not kwargs.get("accumulate_grad"):
             return run(loss, *args, **kwargs)
-        self._add("loss", "loss", tensors_in(loss))
+        self._add("loss", "loss", pytree_tensors(loss))
         result = run(loss, *args, **kwargs)
         # From the loss back to the input, so that the first gradient to differ is the nearest to the fault.
         own = (p for module in reversed(self._ran) for p in module.parameters(recurse=False))
@@ -88,7 +94,7 @@ class FirstTracer:
                 raise built_outside(self._names.parameters[parameter])
             self._section("initialisation")[self._names.parameters[parameter]] = read([parameter])
         self._live.update(module.parameters())
-        if inputs := tensors_in(args):
+        if inputs := pytree_tensors(args):
             self._add(self._phase("input"), f"to {self._names.modules[module]}", inputs)
 
     def _leave(self, module: nn.Module, args: Args, output: Any) -> None:
@@ -101,15 +107,13 @@ class FirstTracer:
         if module not in self._names.modules:
             return
         self._ran.setdefault(module)
-        if (outermost or not isinstance(module, nn.Sequential | nn.Identity)) and (tensors := tensors_in(output)):
+        if (outermost or not isinstance(module, nn.Sequential | nn.Identity)) and (tensors := pytree_tensors(output)):
             self._add(self._phase("forward"), self._names.modules[module], tensors)
 
     def _before_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         self._stepping += 1
         if self._stepping > 1:  # a wrapper, or a subclass, calls another `step`
             return None
-        if self.step >= self._max_steps:
-            raise self._too_long
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         private.unfuse(optimizer)
         for parameter in parameters:

@@ -1,31 +1,17 @@
 """The readings of one call of a model: each input, each layer, and each named output."""
 
-import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from nightbook.probes.observe import private, settings_as_text
+from nightbook.probes.observe.nested import named_tensors, tensors_in
 from nightbook.probes.observe.private import Args, Kwargs
 from nightbook.probes.replay.readings import Book, Reading, read
 
 OWN_CALLS = 8  # evaluations of one model in one step that have sections of their own; the rest share one
-
-
-def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The tensors in nested tuples, lists, mappings and dataclasses, each after its place, such as `[logits]`."""
-    if isinstance(value, Tensor):
-        yield path, value
-    elif isinstance(value, Mapping):
-        for key, part in value.items():
-            yield from named_tensors(part, f"{path}[{key}]")
-    elif isinstance(value, list | tuple):
-        for key, part in zip(getattr(value, "_fields", range(len(value))), value, strict=True):
-            yield from named_tensors(part, f"{path}[{key}]")
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from named_tensors({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, path)
 
 
 class ModelCall:
@@ -58,7 +44,7 @@ class ModelCall:
 
     def enter(self, args: Args, kwargs: Kwargs) -> None:
         if self._detailed:
-            tensors = [tensor for _, tensor in named_tensors((args, kwargs))]
+            tensors = tensors_in((args, kwargs))
             known = len(tensors) == 1 and self._last and self._last[0] is tensors[0]
             unchanged = known and self._last and self._last[1] == private.version(tensors[0])
             self._open.append((len(self.layers), read(tensors) if tensors and not unchanged else None))

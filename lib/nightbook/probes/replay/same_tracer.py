@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
 from nightbook.probes.float64 import conditions
-from nightbook.probes.float64.randomness import is_dropout, without_dropout
 from nightbook.probes.float64.widening import NARROW, float64_throughout
 from nightbook.probes.observe import private, settings_as_text
+from nightbook.probes.observe.dropout import is_dropout, without_dropout
 from nightbook.probes.observe.names import Names
-from nightbook.probes.observe.observer import Listener, Observer
+from nightbook.probes.observe.nested import named_tensors, tensors_in
+from nightbook.probes.observe.observer import Observer
 from nightbook.probes.observe.private import Args, Call, Kwargs
-from nightbook.probes.replay.model_calls import named_tensors
+from nightbook.probes.observe.probe import Probe
 from nightbook.probes.replay.readings import Book, Page, read, read_update
 from nightbook.probes.replay.tracer import built_outside
 
@@ -36,14 +37,17 @@ class _Circumstances:
         self.resumed = False
 
 
-class Side(Listener):
-    def __init__(self, observer: Observer) -> None:
-        self._observer, self._book = observer, Book()
+class SameTracer(Probe):
+    FLOAT64 = STEPS_COUNT_ON = True
+
+    def __init__(self, observer: Observer, jitter_seed: int | None = None, dropout: bool = True) -> None:
+        super().__init__(observer)
+        self._jitter_seed, self._dropout, self._book = jitter_seed, dropout, Book()
         self._steps: defaultdict[int, _Circumstances] = defaultdict(_Circumstances)
         self._names: dict[Tensor, str] = {}
 
     @contextmanager
-    def attached(self, jitter_seed: int | None, *, dropout: bool) -> Iterator["Side"]:
+    def attached(self) -> Iterator[None]:
         observer = self._observer
 
         def first(served: Call) -> Call:
@@ -54,15 +58,16 @@ class Side(Listener):
                 own = private.draws(operator, args, kwargs) and private.name_of(operator) not in ("normal_", "uniform_")
                 return operator(*args, **kwargs) if own else served(operator, args, kwargs)
 
-            return noting if dropout else without_dropout(noting, lambda: observer.in_model or observer.in_backward)
+            if self._dropout:
+                return noting
+            return without_dropout(noting, lambda: observer.in_model or observer.in_backward)
 
-        self._observer.listeners.append(self)
         with (
-            conditions.portable(jitter_seed, aside=False, first=first),
+            conditions.portable(self._jitter_seed, aside=False, first=first),
             float64_throughout(),
             self._observer.attached(),
         ):
-            yield self
+            yield
 
     def close(self) -> None:
         self._observer.look_for_step_by_hand()
@@ -83,7 +88,7 @@ class Side(Listener):
         return {"trace": {"method": 2, "draws": 0, "sections": self._book.sections()}, "steps": steps}
 
     def model_called(self, model: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        first = next(iter(private.tensors_in(settings_as_text.by_name(model.forward, args, kwargs))), None)
+        first = next(iter(tensors_in(settings_as_text.by_name(model.forward, args, kwargs))), None)
         if first is None or first.grad_fn or private.is_evaluating() or first.is_nested:
             return
         step = self._steps[self._observer.steps]
@@ -128,8 +133,10 @@ class Side(Listener):
             return
         elif private.draws(operator, args, kwargs):
             step.noise.append(str([[*arg.shape] if isinstance(arg, Tensor) else arg for arg in args]))
-        elif "batch_norm" in private.name_of(operator) and private.arguments(operator, args, kwargs).get("training"):
-            step.batch_norms += [str([*args[0].shape])] * (len(args[0]) > 1)  # instance norm comes as a batch of one
+        elif "batch_norm" in private.name_of(operator):
+            is_instance_norm = len(args[0]) == 1  # which comes as a batch of one
+            if private.arguments(operator, args, kwargs).get("training") and not is_instance_norm:
+                step.batch_norms.append(str([*args[0].shape]))
 
     def _page(self, phase: "Phase") -> Page:
         return self._book.page(self._observer.steps, phase)

@@ -1,18 +1,21 @@
 """Writing down what an observer sees, as a trace."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
 from nightbook.errors import Unreplayable
-from nightbook.probes.float64.randomness import ServedRandomness
-from nightbook.probes.float64.widening import NARROW
+from nightbook.probes.float64 import conditions
+from nightbook.probes.float64.widening import NARROW, float64_throughout
 from nightbook.probes.observe import private, settings_as_text
 from nightbook.probes.observe.names import Names
-from nightbook.probes.observe.observer import Listener, Observer
+from nightbook.probes.observe.nested import tensors_in
+from nightbook.probes.observe.observer import Observer
 from nightbook.probes.observe.private import Args, Kwargs
+from nightbook.probes.observe.probe import Probe
 from nightbook.probes.replay.model_calls import ModelCall, book_of
 from nightbook.probes.replay.outside_state import State
 from nightbook.probes.replay.readings import Book, Page, Reading, read, read_update
@@ -21,11 +24,14 @@ if TYPE_CHECKING:
     from nightbook.store.trace import Phase
 
 
-class Tracer(Listener):
+class Tracer(Probe):
     """A step has all that came since the one before."""
 
-    def __init__(self, observer: Observer, randomness: ServedRandomness) -> None:
-        self._observer, self._randomness, self._book = observer, randomness, Book()
+    FLOAT64 = True
+
+    def __init__(self, observer: Observer, jitter_seed: int | None = None) -> None:
+        super().__init__(observer)
+        self._jitter_seed, self._book = jitter_seed, Book()
         self._names = Names(observer.modules)
         self._state = State(self._names, observer.modules)
         self._layers: dict[str, str] = {}
@@ -36,13 +42,17 @@ class Tracer(Listener):
         self._gradients: dict[Tensor, Reading] = {}  # as the last backward pass left them, until their step
         self._passes, self._looked = 0, -1
 
-    def trace(self) -> dict[str, Any]:
-        """What has been seen so far, in the shape of `store.trace.Trace`."""
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        portable = conditions.portable(self._jitter_seed, aside=True)
+        with portable as self._randomness, float64_throughout(), self._observer.attached():
+            yield
+
+    def report(self) -> dict[str, Any]:
+        """In the shape of `store.trace.Trace`."""
         sections = [*book_of(self._calls).sections(), *self._book.sections()]
         sections.sort(key=lambda section: (section["step"], section["phase"] != "initialisation"))
         return {"method": 2, "draws": self._randomness.draws, "layers": self._layers, "sections": sections}
-
-    report = trace
 
     def close(self) -> None:
         self._observer.look_for_step_by_hand()
@@ -87,7 +97,7 @@ class Tracer(Listener):
     def loss_called(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
         if self._call:
             self._call.has_loss = True
-        if any(tensor.requires_grad for tensor in private.tensors_in((args, kwargs))):
+        if any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
             given, page = settings_as_text.by_name(function, args, kwargs), self._page("loss")
             used = page.facts.setdefault("the loss function", function.__name__)
             page.facts["the loss function"] = used if function.__name__ in used else f"{used} with {function.__name__}"

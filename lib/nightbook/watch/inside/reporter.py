@@ -1,99 +1,132 @@
-"""Attaching a probe to one process of a training, and telling what it saw, up to the last step."""
+"""Attaching a probe to one process of a training, telling what it saw, and halting after the last step."""
 
+import multiprocessing
+import os
 import platform
+import signal
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 import torch._dynamo  # noqa: F401  (it would be slow to import under the probes, and would keep their stand-ins)
 from torch import nn
 
 from nightbook.machine import packages
-from nightbook.probes.audit import Auditor
 from nightbook.probes.float64 import conditions
 from nightbook.probes.observe import private
-from nightbook.probes.observe.observer import Listener, Observer, place_among_ranks
+from nightbook.probes.observe.events import Listener
+from nightbook.probes.observe.observer import Observer, place_among_ranks
 from nightbook.probes.replay.model_calls import OWN_CALLS
-from nightbook.probes.replay.same_tracer import Side
-
-if TYPE_CHECKING:
-    from nightbook.watch.inside.process import Process
+from nightbook.probes.table import PROBES
+from nightbook.watch.inside import channel
+from nightbook.watch.inside.channel import Order
 
 _MOST_PASSES = 1024  # backward passes, after which no step is waited for
 
 
-class Probe(Protocol):
-    def close(self) -> None:
-        """No more steps will come."""
-
-    def report(self) -> dict[str, Any]:
-        """What it has seen so far, as plain data."""
-
-
 class Reporter(Listener):
-    """It halts the process where training would go on after the last step, or far into the evaluation after it."""
+    """It calls `halt` where training would go on after the last step, or far into the evaluation after it."""
 
-    def __init__(self, process: "Process", observer: Observer, probe: Probe | None) -> None:
-        self._process, self._observer, self.probe = process, observer, probe
-        self.failure = ""
+    def __init__(self, order: Order, halt: Callable[[], NoReturn]) -> None:
+        self._order, self._halt = order, halt
+        kind = PROBES[order.probe]
+        self._observer = Observer(light=not kind.FLOAT64, first_step=order.first_step)
+        self.probe = kind(self._observer, **order.settings)
+        self._observer.listeners += [self.probe, self]
         self._began = 0.0
-        self._ranks, self._steps, self._passes = (0, 1), process.steps, 0
-        self._last_calls: dict[nn.Module, int] = {}
+        self._ranks, self._last_step, self._passes = (0, 1), order.first_step + order.steps, 0
+        self._last_calls: Counter[nn.Module] = Counter()
+        self._owed_by = 0  # the process that owes a report. A fork has a copy of all this, and may never train
+
+    @contextmanager
+    def attached(self) -> Iterator["Reporter"]:
+        with private.around(os, "_exit", self._exiting), self.probe.attached():
+            yield self
 
     def step_begins(self) -> None:
         self._begin()
-        if self._observer.steps >= self._steps:
-            self._process.halt(**self._last_news())
+        if self._observer.steps >= self._last_step:
+            self._enough()
 
     def model_called(self, model: nn.Module, args: private.Args, kwargs: private.Kwargs) -> None:
         self._begin()
-        if self._observer.steps >= self._steps and self._ranks[1] == 1:  # other ranks may be waiting
-            self._last_calls[model] = self._last_calls.get(model, 0) + 1
+        if self._observer.steps >= self._last_step and self._ranks[1] == 1:  # other ranks may be waiting
+            self._last_calls[model] += 1
             if self._last_calls[model] > OWN_CALLS:
-                self._process.halt(**self._last_news())
+                self._enough()
 
     def backward_ended(self, scale: float) -> None:
         self._passes += 1
         if self._passes >= _MOST_PASSES:
-            self._process.halt(**self._last_news())
+            self._enough()
 
     def step_counted(self) -> None:
         self._passes = 0
-        self._process.tell(**self._news())  # a forked process ends with no further word
+        self._tell_progress()
 
-    def ended(self, *, always: bool = False) -> None:
-        if self._began or self.failure or always:
-            self._process.tell(**self._last_news())
+    def blame(self, error: BaseException) -> str:
+        """In words, why the training raised `error` under the probe, if it runs without it."""
+        failure = conditions.blame(error) if self.probe.FLOAT64 else ""
+        self._tell(failure=failure, how=self._how())
+        return failure or f"It runs as it is written, but {self._how()} it raises {error!r}."
+
+    def ended(self, *, even_if_idle: bool = False) -> None:
+        if self._owed_by == os.getpid() or (even_if_idle and not self._began):
+            self._report()
+
+    def _enough(self) -> None:
+        if self._order.stop:
+            self._report(halted=True)
+            self._halt()
+        self._report()
+        self._observer.stop_telling()
 
     def _begin(self) -> None:
         if not self._began:
             self._began, self._ranks = time.time(), place_among_ranks()
-            self._steps -= self._process.steps_before()
-            self._process.tell(**self._news())
+            if self.probe.STEPS_COUNT_ON:
+                earlier = (news for news in channel.heard(self._order.folder) if news.get("rank") == 0)
+                self._last_step -= sum(news["steps"] for news in earlier if not _is_running(news["pid"]))
+            self._tell_progress()
 
-    def _news(self) -> dict[str, Any]:
-        report = self.probe.report() if self.probe else None
-        rank, ranks = self._ranks
-        return {"began": self._began, "rank": rank, "ranks": ranks, "steps": self._observer.steps, "report": report}
+    def _tell_progress(self) -> None:
+        if self._owed_by != os.getpid():
+            self._owed_by = os.getpid()
+            self._report_if_terminated()
+        self._tell(how=self._how())
 
-    def _last_news(self) -> dict[str, Any]:
-        if self.probe:
-            self.probe.close()
+    def _how(self) -> str:
+        return "in float64" if self.probe.FLOAT64 else f"under the {self._order.probe}"
+
+    def _report(self, **more: Any) -> None:
+        self.probe.close()
+        self._owed_by = 0
         loaded = {"python": platform.python_version(), **packages.loaded()}
-        return self._news() | {"failure": self.failure, "packages": loaded}
+        self._tell(report=self.probe.report(), packages=loaded, **more)
+
+    def _tell(self, **news: Any) -> None:
+        rank, ranks = self._ranks
+        channel.tell(self._order.folder, began=self._began, rank=rank, ranks=ranks, steps=self._observer.steps, **news)
+
+    def _exiting(self, leave: Callable[[int], NoReturn], status: int) -> NoReturn:
+        """A forked process ends so, and runs no exit handler."""
+        try:
+            self.ended()
+        finally:
+            leave(status)
+
+    def _report_if_terminated(self) -> None:
+        """A pool of processes ends its workers with SIGTERM."""
+        is_worker = multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
+        if is_worker and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
 
 
-@contextmanager
-def attached(process: "Process") -> Iterator[Reporter]:
-    observer = Observer(light=process.probe in ("audit", "none"))
-    probe: AbstractContextManager[Probe | None]
-    if process.probe == "replay":
-        probe = conditions.traced(observer, process.jitter_seed)
-    elif process.probe == "same":
-        probe = Side(observer).attached(process.jitter_seed, dropout=process.dropout)
-    else:
-        probe = Auditor(observer).attached() if process.probe == "audit" else observer.attached()
-    with probe as found:
-        observer.listeners.append(reporter := Reporter(process, observer, found))
-        yield reporter
+def _is_running(pid: int) -> bool:
+    with suppress(ProcessLookupError):
+        os.kill(pid, 0)
+        return True
+    return False

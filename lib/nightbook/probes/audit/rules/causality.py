@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.audit.rule import Rule
-from nightbook.probes.float64.randomness import without_dropout
 from nightbook.probes.observe import private, settings_as_text, source_lines
+from nightbook.probes.observe.dropout import without_dropout
+from nightbook.probes.observe.nested import tensors_in
 from nightbook.probes.observe.private import Args, Kwargs
 from nightbook.probes.parity.passes import Step
 
@@ -106,7 +107,7 @@ class Causality(Rule):
         tokens, call = rows.T.contiguous() if task.time_first else rows, task.call
         given = private.map_tensors(lambda one: tokens if one is task.tokens else one, (call.inputs, call.keywords))
         with self.scene.aside(model), private.Operators(without_dropout(private.call)):
-            outputs = private.tensors_in(replace(call, inputs=given[0], keywords=given[1]).forward(model))
+            outputs = tensors_in(replace(call, inputs=given[0], keywords=given[1]).forward(model))
         found = next(one for one in outputs if one.is_floating_point() and one.numel() == tokens.numel() * task.classes)
         if found.shape[-1] != task.classes:
             found = found.movedim(1, -1)
@@ -117,7 +118,7 @@ class Causality(Rule):
 
 
 def _tasks(call: Step, labels: Tensor, ignored: int, classes: int, shift: int) -> Iterator[_Task]:
-    for tokens in private.tensors_in((call.inputs, call.keywords)):
+    for tokens in tensors_in((call.inputs, call.keywords)):
         if tokens.ndim != 2 or tokens.dtype not in (torch.int64, torch.int32) or not tokens.numel():
             continue
         for time_first, rows in ((False, tokens), (True, tokens.T)):

@@ -3,17 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.audit.rule import Rule
 from nightbook.probes.observe import fingerprints, private, source_lines
+from nightbook.probes.observe.nested import tensors_in
 from nightbook.probes.observe.private import Args, Kwargs
 
 _ROUND_OFF = 0.05  # of an output's size: more than another kernel in bfloat16 moves it, and less than dropout does
@@ -31,9 +30,6 @@ class Recomputing(Rule):
         self._compared = 0
         self._found = False
         self._sure_from: int | None = None  # the step from which all outputs have been kept, once it recomputes
-
-    def hooks(self) -> list[AbstractContextManager[Any]]:
-        return [set_checkpoint_early_stop(False)]  # or the last layer would not return
 
     def layer_returned(self, layer: nn.Module, output: Any) -> None:
         self._keep(layer, output)
@@ -81,7 +77,7 @@ class Recomputing(Rule):
 
 
 def _first(output: Any) -> list[Tensor]:
-    return [tensor for tensor in private.tensors_in(output) if tensor.is_floating_point() and not tensor.is_nested][:1]
+    return [tensor for tensor in tensors_in(output) if tensor.is_floating_point() and not tensor.is_nested][:1]
 
 
 def _in_checkpoint() -> bool:

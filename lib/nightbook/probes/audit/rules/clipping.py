@@ -1,19 +1,15 @@
 """Clipping comes between the last backward pass and the step, and both see unscaled gradients."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.optim.optimizer import Optimizer
 
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.audit.rule import Rule
-from nightbook.probes.observe import private_hooks, source_lines
-from nightbook.probes.observe.private import around
+from nightbook.probes.observe import source_lines
 
 _MEASURES = 1e4  # with a limit this high, the call only measures the norm
 _CLIPPING, _SCALER = "clipping", "the loss scaler"
@@ -41,23 +37,13 @@ class Clipping(Rule):
         self._empty: str | None = None  # the place of a call with nothing to clip
         self._in_time = self._any_scaled = False
 
-    def hooks(self) -> list[AbstractContextManager[Any]]:
-        scaler = (around(GradScaler, name, self._unscaling) for name in ("unscale_", "step"))
-        return [private_hooks.around_clipping(self._clipping), *scaler]
-
-    def _clipping(self, clip: Callable[[], None], tensors: list[Tensor], limit: float, bites: bool) -> None:
-        owners = {id(parameter.grad): parameter for parameter in self.scene.owners}
-        tensors = [owners.get(id(tensor), tensor) for tensor in tensors]
+    def gradients_to_be_clipped(self, tensors: Sequence[Tensor], limit: float, exceeded: bool) -> None:
         if not tensors:
             self._empty = source_lines.line()
         elif limit < _MEASURES:
-            self._clips.append(_Clip(set(tensors), limit, bites, source_lines.line()))
-        self.scene.note_change(tensors, clip)
+            self._clips.append(_Clip(set(self.scene.parameters_of(tensors)), limit, exceeded, source_lines.line()))
 
-    def _unscaling(
-        self, real: Callable[..., Any], scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        tensors = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    def gradients_to_be_unscaled(self, tensors: Sequence[Tensor]) -> None:
         fresh = [tensor for tensor in tensors if tensor not in self._unscaled]
         scale = max((self._scaled.pop(tensor, 1.0) for tensor in fresh), default=1.0)
         self._unscaled.update(fresh)
@@ -71,7 +57,6 @@ class Clipping(Rule):
             ):
                 problem = "sees gradients that still carry the loss scale, so they reach the optimizer far too small"
                 self.flag(_CLIPPING, problem, "Call scaler.unscale_(optimizer) before it.", clip.place)
-        return self.scene.note_change(tensors, lambda: real(scaler, optimizer, *args, **kwargs))
 
     def backward_ended(self, scale: float) -> None:
         touched = self.scene.touched
@@ -106,5 +91,9 @@ class Clipping(Rule):
                 self.flag(_CLIPPING, problem, "Move it to just before optimizer.step().", place)
 
     def held(self) -> str:
-        clipped = "Clipping came between the last backward pass and the step." * self._in_time
-        return f"{clipped} {'Gradients were unscaled in time.' * self._any_scaled}".strip()
+        said = []
+        if self._in_time:
+            said.append("Clipping came between the last backward pass and the step.")
+        if self._any_scaled:
+            said.append("Gradients were unscaled in time.")
+        return " ".join(said)

@@ -3,8 +3,6 @@
 import linecache
 import math
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,8 +13,9 @@ from torch.utils.data import DataLoader
 from nightbook.probes.audit import stored_samples, worker_randomness
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.audit.rule import Rule
-from nightbook.probes.observe import fingerprints, private, private_hooks, source_lines
-from nightbook.probes.observe.private import around
+from nightbook.probes.observe import fingerprints, source_lines
+from nightbook.probes.observe.events import Epoch
+from nightbook.probes.observe.nested import tensors_in
 
 _KEPT = 64  # of an epoch's first batches
 _NO_CHANCE = 1e-6  # that shuffling gives the same order again
@@ -49,55 +48,33 @@ class Loading(Rule):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._epochs: list[_Epoch] = []
-        self._of: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()  # by the iterator
-        self._opening: _Epoch | None = None
+        self._of: weakref.WeakKeyDictionary[Epoch, _Epoch] = weakref.WeakKeyDictionary()
         self._latest: _Epoch | None = None  # that gave a batch, and has not ended
         self._per_epoch: weakref.WeakSet[Any] = weakref.WeakSet()  # loaders that were built in a loop over epochs
         self._asked: set[int] = set()
         self._held: dict[str, None] = {}
 
-    def hooks(self) -> list[AbstractContextManager[Any]]:
-        return [
-            around(DataLoader, "__init__", self._made),
-            around(DataLoader, "__iter__", self._opened),
-            private_hooks.around_next_index(self._index),
-            private_hooks.around_next_batch(self._batch),
-        ]
-
-    def _made(self, make: Callable[..., None], loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
-        make(loader, *args, **kwargs)
-        if any(
-            source_lines.is_users(frame.f_code.co_filename) and "epoch" in frame.f_locals
-            for frame in source_lines.frames()
-        ):
+    def loader_made(self, loader: DataLoader[Any]) -> None:
+        own = (frame for frame in source_lines.frames() if source_lines.is_users(frame.f_code.co_filename))
+        if any("epoch" in frame.f_locals for frame in own):
             self._per_epoch.add(loader)
 
-    def _opened(self, start: Callable[..., Any], loader: DataLoader[Any]) -> Any:
-        may_set_epoch = isinstance(loader.sampler, data.DistributedSampler) and _callers_mention("set_epoch")
-        self._opening = epoch = _Epoch(loader, source_lines.line(), may_set_epoch)
-        try:
-            iterator = start(loader)
-        finally:
-            self._opening = None
-        self._of[iterator] = epoch
-        return iterator
+    def epoch_begins(self, epoch: Epoch) -> None:
+        may_set_epoch = isinstance(epoch.loader.sampler, data.DistributedSampler) and _callers_mention("set_epoch")
+        self._of[epoch] = _Epoch(epoch.loader, source_lines.line(), may_set_epoch)
 
-    def _index(self, real: Callable[..., Any], iterator: Any) -> Any:
-        index = real(iterator)
-        if (epoch := self._opening or self._of.get(iterator)) and len(epoch.indices) < _KEPT:
-            epoch.indices.append(index)
-        return index
+    def index_drawn(self, epoch: Epoch, index: Any) -> None:
+        if (seen := self._of.get(epoch)) and len(seen.indices) < _KEPT:
+            seen.indices.append(index)
 
-    def _batch(self, real: Callable[..., Any], iterator: Any) -> Any:
-        if not (epoch := self._of.get(iterator)):
-            return real(iterator)
+    def batch_wanted(self, epoch: Epoch) -> None:
         self._latest = None
-        batch = real(iterator)
-        self._latest = epoch
+
+    def batch_loaded(self, epoch: Epoch, batch: Any) -> None:
+        self._latest = seen = self._of.get(epoch)
         streams = isinstance(epoch.loader.dataset, data.IterableDataset) and epoch.loader.num_workers > 1
-        if streams and len(epoch.batches) < _KEPT and private.tensors_in(batch):
-            epoch.batches.append(fingerprints.digest(batch))
-        return batch
+        if seen and streams and len(seen.batches) < _KEPT and tensors_in(batch):
+            seen.batches.append(fingerprints.digest(batch))
 
     def backward_ended(self, scale: float) -> None:
         if self._latest and self._latest not in self._epochs:

@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from nightbook.probes.audit import mode_effects
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.audit.rule import Rule
-from nightbook.probes.observe import fingerprints, private, source_lines
+from nightbook.probes.observe import dropout, fingerprints, private, source_lines
 from nightbook.probes.observe.private import Args, Kwargs
 
 _LOOKS = 3  # at the buffers of each model, in each mode
@@ -43,17 +42,17 @@ class Evaluation(Rule):
     def layer_called(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if self._before and layer not in self._places and private.persistent_buffers(layer):
             self._places[layer] = source_lines.line()
-        self._note(mode_effects.of_layer(layer))
+        self._note(dropout.of_layer(layer))
 
     def function_returned(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
         if self.scene.layers and not self.scene.layers[0].training:
-            self._note(mode_effects.of_function(self.scene.layers[-1], name, args, kwargs))
+            self._note(dropout.of_function(self.scene.layers[-1], name, args, kwargs))
 
-    def _note(self, switch: mode_effects.Switch | None) -> None:
+    def _note(self, switch: dropout.Switch | None) -> None:
         model, layer = self.scene.layers[0], self.scene.layers[-1]
         if not switch or not switch.on or model.training:
             return
-        does = "draws dropout" if switch.what == mode_effects.DROPOUT else "updates its running statistics"
+        does = "draws dropout" if switch.what == dropout.DROPOUT else "updates its running statistics"
         if not layer.training:
             self.flag(self.scene.name(layer), f"{does} in eval mode", "Make that depend on self.training.")
         elif layer not in model.modules():

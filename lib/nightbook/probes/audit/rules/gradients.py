@@ -1,18 +1,14 @@
 """A step is given the gradients of its own backward passes: all of them, and no others."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.audit.rule import Rule
 from nightbook.probes.observe import fingerprints, source_lines
-from nightbook.probes.observe.private import around
 
 
 class Clearing(Rule):
@@ -30,11 +26,7 @@ class Clearing(Rule):
         self._dropped: Counter[str] = Counter()
         self._seen = False
 
-    def hooks(self) -> list[AbstractContextManager[Any]]:
-        return [around(torch.amp.GradScaler, "update", self._scaler_updated)]
-
-    def _scaler_updated(self, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        update(*args, **kwargs)
+    def scaler_updated(self) -> None:
         self._last, self._drops = None, ""  # it may have skipped the step
 
     def backward_ended(self, scale: float) -> None:

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from nightbook.probes.audit.context import Scene
-from nightbook.probes.audit.output_uses import near
 from nightbook.probes.audit.rule import Rule
 from nightbook.probes.observe import fingerprints, private, source_lines
+from nightbook.probes.observe.nested import tensors_in
 from nightbook.probes.observe.private import Args, Kwargs
 
 _STEPS = 2  # in which it looks
@@ -33,7 +33,7 @@ class Terms(Rule):
             return
         if name.endswith("_like") or name.startswith("new_") or not result.is_floating_point():
             return
-        given = near((*args, *kwargs.values()))
+        given = tensors_in((args, kwargs))
         cut = next((self._cut[tensor] for tensor in given if tensor in self._cut), None)
         if result.requires_grad:
             terms = [tensor for tensor in given if tensor in self._cut and not tensor.requires_grad]

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nightbook.probes.audit import mode_effects
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.audit.output_uses import Flow, Purpose
 from nightbook.probes.audit.rule import Rule
-from nightbook.probes.observe import private, source_lines
+from nightbook.probes.observe import dropout, private, source_lines
+from nightbook.probes.observe.nested import tensors_in
 from nightbook.probes.observe.private import Args, Kwargs
 
 
@@ -46,14 +46,14 @@ class Modes(Rule):
         self._site = self._sites[key]
 
     def layer_called(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        self._note(mode_effects.of_layer(layer))
+        self._note(dropout.of_layer(layer))
 
     def function_returned(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
         self._flow.follow(name, args, kwargs, result)
         if self.scene.layers:
-            self._note(mode_effects.of_function(self.scene.layers[-1], name, args, kwargs))
+            self._note(dropout.of_function(self.scene.layers[-1], name, args, kwargs))
 
-    def _note(self, switch: mode_effects.Switch | None) -> None:
+    def _note(self, switch: dropout.Switch | None) -> None:
         if not (switch and self._site):
             return
         layer = self.scene.layers[-1]
@@ -67,7 +67,7 @@ class Modes(Rule):
     def model_returned(self, model: nn.Module, output: Any) -> None:
         site, self._site = self._site, None
         assert site
-        tensors = private.tensors_in(output)
+        tensors = tensors_in(output)
         if private.is_evaluating():
             self._evaluated.update([] if model.training else [model])
             for tensor in tensors if site.on and site.training else ():

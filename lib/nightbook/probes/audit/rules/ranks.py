@@ -9,7 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.observe import fingerprints, private, settings_as_text, source_lines
-from nightbook.probes.observe.observer import Listener, place_among_ranks
+from nightbook.probes.observe.events import Listener
+from nightbook.probes.observe.nested import tensors_in
+from nightbook.probes.observe.observer import place_among_ranks
 from nightbook.probes.observe.private import Args, Kwargs
 from nightbook.probes.replay.readings import read
 
@@ -29,7 +31,7 @@ class Ranks(Listener):
         ranks, steps = place_among_ranks()[1], self._scene.observer.steps
         if ranks == 1 or private.is_evaluating():
             return
-        if given := [one for one in private.tensors_in((args, kwargs)) if not one.grad_fn]:
+        if given := [one for one in tensors_in((args, kwargs)) if not one.grad_fn]:
             self._inputs[steps].append(fingerprints.digest(given))
         self._several, self._place = True, self._place or source_lines.line()
         self._splits |= hasattr(model, "set_requires_gradient_sync") or private.in_first_fsdp(model)

@@ -1,8 +1,7 @@
 """Loading weights does load them."""
 
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.audit.rule import Rule
 from nightbook.probes.observe import source_lines
-from nightbook.probes.observe.private import around
 
 _LOAD = "load_state_dict"
 
@@ -25,30 +23,21 @@ class Restoring(Rule):
         self._empty: weakref.WeakKeyDictionary[nn.Module, tuple[str, str]] = weakref.WeakKeyDictionary()
         self._seen = False
 
-    def hooks(self) -> list[AbstractContextManager[Any]]:
-        return [around(nn.Module, "state_dict", self._saved), around(nn.Module, _LOAD, self._loaded)]
-
-    def _saved(self, save: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        state = save(module, *args, **kwargs)
-        for value in state.values() if not args and kwargs.get("destination") is None else ():
+    def state_saved(self, module: nn.Module, state: Mapping[str, Any]) -> None:
+        for value in state.values():
             if isinstance(value, Tensor):
                 self._taken[value] = weakref.ref(module), self.scene.observer.steps
-        return state
 
-    def _loaded(
-        self, load: Callable[..., Any], module: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        result = load(module, state_dict, *args, **kwargs)
+    def state_loaded(self, module: nn.Module, state: Mapping[str, Any], missing: list[str], unused: list[str]) -> None:
         self._seen = True
-        taken = [self._taken.get(value) for value in state_dict.values() if isinstance(value, Tensor)]
+        taken = [self._taken.get(value) for value in state.values() if isinstance(value, Tensor)]
         live = all(one and one[0]() is module and one[1] < self.scene.observer.steps for one in taken)
         if taken and live and not self.scene.sharded and self.scene.trains(module):
             problem = "restores nothing, since that state dict shares the model's memory, and has trained on with it"
             self.flag(_LOAD, problem, "Keep copy.deepcopy(model.state_dict()).")
         self._empty.pop(module, None)  # code may try one form of the keys after another
-        if problem := _unmatched(state_dict, result.missing_keys, result.unexpected_keys):
+        if problem := _unmatched(state, missing, unused):
             self._empty[module] = problem, source_lines.line()
-        return result
 
     def conclude(self) -> None:
         for module, (problem, place) in self._empty.items():

@@ -1,19 +1,17 @@
 """A schedule drives the optimizer that trains, and is stepped as it was sized."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler, OneCycleLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 from torch.optim.optimizer import Optimizer
 
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.audit.rule import Rule
-from nightbook.probes.observe import settings_as_text, source_lines
-from nightbook.probes.observe.private import around
+from nightbook.probes.observe import source_lines
 
 _ENOUGH = 4  # steps, to tell once a batch from once an epoch
 
@@ -22,7 +20,7 @@ _ENOUGH = 4  # steps, to tell once a batch from once an epoch
 class _Schedule:
     place: str
     steps: int  # that its optimizer had made before it
-    per_batch: bool = False
+    per_batch: bool
 
 
 class Schedules(Rule):
@@ -33,22 +31,10 @@ class Schedules(Rule):
         self._schedules: dict[LRScheduler, _Schedule] = {}
         self._steps: Counter[Optimizer] = Counter()
 
-    def hooks(self) -> list[AbstractContextManager[Any]]:
-        made = around(LRScheduler, "__init__", self._made), around(OneCycleLR, "__init__", self._cycle_made)
-        return [*made, around(LRScheduler, "step", self._advanced)]
+    def schedule_made(self, schedule: LRScheduler, steps_per_epoch: int) -> None:
+        self._schedules[schedule] = _Schedule(source_lines.line(), self._steps[schedule.optimizer], steps_per_epoch > 1)
 
-    def _made(self, make: Callable[..., None], schedule: LRScheduler, /, *args: Any, **kwargs: Any) -> None:
-        make(schedule, *args, **kwargs)
-        self._schedules[schedule] = _Schedule(source_lines.line(), self._steps[schedule.optimizer])
-
-    def _cycle_made(self, make: Callable[..., None], schedule: LRScheduler, /, *args: Any, **kwargs: Any) -> None:
-        make(schedule, *args, **kwargs)
-        self._schedules[schedule].per_batch = (
-            settings_as_text.by_name(make, (schedule, *args), kwargs).get("steps_per_epoch") or 1
-        ) > 1
-
-    def _advanced(self, step: Callable[..., None], schedule: LRScheduler, /, epoch: Any = None) -> None:
-        step(schedule, epoch)
+    def schedule_stepped(self, schedule: LRScheduler, epoch: Any) -> None:
         name = type(schedule).__name__
         if isinstance(epoch, Tensor | float) and float(epoch) % 1 and name not in ("LambdaLR", "CosineAnnealingLR"):
             problem = "is stepped with a number that it takes for the epoch"

@@ -1,11 +1,8 @@
 """Weights that were tied stay one tensor."""
 
 import weakref
-from contextlib import AbstractContextManager
-from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from nightbook.probes.audit.context import Scene
@@ -24,10 +21,7 @@ class Tying(Rule):
         self._ties: dict[tuple[_Slot, _Slot], str] = {}
         self._kept: set[tuple[_Slot, _Slot]] = set()
 
-    def hooks(self) -> list[AbstractContextManager[Any]]:
-        return [register_module_parameter_registration_hook(self._registered)]
-
-    def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    def parameter_registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         slot = weakref.ref(module), name
         if any(slot in tie for tie in self._ties) and _by_assignment():  # tied anew, or untied on purpose
             self._ties = {tie: place for tie, place in self._ties.items() if slot not in tie}

@@ -13,6 +13,7 @@ from torch.optim.optimizer import Optimizer
 from nightbook.probes.audit.context import Scene
 from nightbook.probes.audit.rule import Rule, count
 from nightbook.probes.observe import fingerprints, private, source_lines
+from nightbook.probes.observe.nested import tensors_in
 from nightbook.probes.observe.observer import leaves
 from nightbook.probes.observe.private import Args, Kwargs
 
@@ -59,7 +60,7 @@ class Weights(Rule):
     def layer_called(self, layer: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if layer in self._used or not layer.training or private.is_evaluating():
             return
-        if all(tensor.is_nested or tensor.numel() for tensor in private.tensors_in(args)):
+        if all(tensor.is_nested or tensor.numel() for tensor in tensors_in(args)):
             self._used[layer] = _Use(source_lines.line(), source_lines.called_by_user(), not torch.is_grad_enabled())
 
     def function_returned(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:

@@ -1,0 +1,78 @@
+"""Recognising dropout in a layer, a function or an operator, and switching it off.
+
+Running statistics are recognised too, since a model's mode switches both.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nightbook.probes.observe.private import Args, Call, Kwargs, arguments, is_mutating, name_of
+
+DROPOUT, STATISTICS = "dropout", "running statistics"
+_COIN_TOSSES = ("bernoulli", "bernoulli_")
+_MASKS = (*_COIN_TOSSES, "rand", "rand_like")
+
+
+class Switch(NamedTuple):
+    what: str
+    on: bool
+
+
+def of_layer(layer: nn.Module) -> Switch | None:
+    """For the layers that hide their dropout in one large function."""
+    hidden = isinstance(layer, nn.MultiheadAttention) or (isinstance(layer, nn.RNNBase) and layer.num_layers > 1)
+    return Switch(DROPOUT, layer.training) if hidden and layer.dropout else None
+
+
+def of_function(layer: nn.Module, name: str, args: Args, kwargs: Kwargs) -> Switch | None:
+    def given(place: int, *names: str) -> object:
+        return args[place] if place < len(args) else next((kwargs[one] for one in names if one in kwargs), None)
+
+    if "dropout" in name and given(1, "p"):
+        return Switch(DROPOUT, bool(given(2, "training", "train")))
+    if name in _MASKS and "drop" in type(layer).__name__.lower():  # as DropPath, which draws its own
+        return Switch(DROPOUT, True)
+    if name == "scaled_dot_product_attention" and given(4, "dropout_p"):
+        return Switch(DROPOUT, True)
+    if name == "batch_norm" and len(args) == 3 and args[1] is not None and kwargs.get("momentum"):
+        return Switch(STATISTICS, bool(kwargs.get("training")))
+    return None
+
+
+def without_dropout(inner: Call, applies: Callable[[], bool] = lambda: True) -> Call:
+    """An operator handler. Where it `applies`, each mask of dropout is its own mean, and nothing is drawn for it."""
+
+    def handle(operator: Any, args: Args, kwargs: Kwargs) -> Any:
+        if not (is_dropout(operator) and applies()):
+            return inner(operator, args, kwargs)
+        if name_of(operator) == "native_dropout":
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        mean: Any = arguments(operator, args, kwargs).get("p", args[0])
+        mask = args[0] if is_mutating(operator) else torch.empty_like(args[0])
+        return mask.copy_(mean) if isinstance(mean, Tensor) else mask.fill_(mean)
+
+    return handle
+
+
+def is_dropout(operator: Any) -> bool:
+    return name_of(operator) in ("native_dropout", *_COIN_TOSSES)
+
+
+@contextmanager
+def off_in(*models: nn.Module) -> Iterator[None]:
+    """Evaluation mode, but for layers with running statistics and for RNNs, whose backward pass cuDNN would refuse."""
+    changed: list[tuple[nn.Module, str, Any]] = []
+    for module in dict.fromkeys(module for model in models for module in model.modules()):
+        if not hasattr(module, "track_running_stats"):
+            name, off = ("dropout", 0.0) if isinstance(module, nn.RNNBase) else ("training", False)
+            changed.append((module, name, getattr(module, name)))
+            setattr(module, name, off)
+    try:
+        yield
+    finally:
+        for module, name, value in reversed(changed):
+            setattr(module, name, value)

@@ -1,0 +1,42 @@
+"""How a training's processes are told what to watch, and how they tell what they saw.
+
+Each appends its news to a file of its own, as lines of JSON. A later line adds to the earlier ones.
+"""
+
+import json
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+VARIABLE = "NIGHTBOOK_PROBE"  # which holds the order for a command's processes
+REACHED = "reached"  # a file that each Python maps into its memory. That shows from outside, and in its forks too
+
+News = dict[str, Any]  # from one process
+
+
+@dataclass
+class Order:
+    folder: str  # for the news
+    parent: int  # Nightbook's pid
+    probe: str  # its name in `probes/table.py`
+    steps: int  # to watch
+    first_step: int = 0
+    stop: bool = True  # the training, after those steps
+    settings: dict[str, Any] = field(default_factory=dict)  # the probe's own
+
+
+def tell(folder: str, **news: Any) -> None:
+    with open(os.path.join(folder, f"{os.getpid()}.news"), "a") as file:
+        file.write(json.dumps({**news, "pid": os.getpid(), "program": sys.argv[0]}) + "\n")
+
+
+def heard(folder: str) -> list[News]:
+    """What each process has told, in the order in which they began to train."""
+    found = []
+    for name in os.listdir(folder):
+        if name.endswith(".news"):
+            with open(os.path.join(folder, name)) as file:
+                lines = [json.loads(line) for line in file if line.endswith("\n")]
+            found.append({key: value for line in lines for key, value in line.items()})
+    return sorted(filter(None, found), key=lambda news: news.get("began", 0))
