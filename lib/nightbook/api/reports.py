@@ -125,7 +125,8 @@ def refuse_misspelt_options(values: Mapping[str, Any], call: str) -> None:
         meant = [option for option in ("at_least", "at_most", "min_change") if _is_typo(plain, option.replace("_", ""))]
         if isinstance(value, bool | str):
             meant += [option for option in ("better", "gate") if _is_typo(plain, option)]
-            meant += ["better"] * plain.endswith("better")
+            if plain.endswith("better"):
+                meant.append("better")
         if meant:
             raise UsageError(
                 f"{call} has no option {name}. Did you mean {meant[0]}? "

@@ -56,9 +56,14 @@ def what_is_known(record: RunRecord, files: Sequence[Provenance]) -> str:
     for subject in ("code", "parameters", "data", "packages", "machine"):
         states = {_is_alike(subject, record, file) for file in files}
         findings[False if False in states else None if None in states else True].append(subject)
-    said = [f"As in the baseline: {', '.join(findings[True])}."] * bool(findings[True])
-    said += [f"Not recorded, so it may have changed: {', '.join(findings[None])}."] * bool(findings[None])
-    return " ".join(said + ["run.data notes the data."] * ("data" in findings[None] and not record.data))
+    alike, unknown, said = findings[True], findings[None], []
+    if alike:
+        said.append(f"As in the baseline: {', '.join(alike)}.")
+    if unknown:
+        said.append(f"Not recorded, so it may have changed: {', '.join(unknown)}.")
+    if "data" in unknown and not record.data:
+        said.append("run.data notes the data.")
+    return " ".join(said)
 
 
 def _is_alike(subject: str, record: RunRecord, stored: Provenance) -> bool | None:

@@ -73,14 +73,16 @@ def _broken(before: Sequence[RunRecord], after: Sequence[RunRecord]) -> list[str
     lost = [f"{name} is missing" for name in gated if not all(name in run.metrics for run in after)]
     ours, theirs = (next((run.traces for run in side if run.replay), []) for side in (before, after))
     first = first_change(ours, theirs) if ours and theirs and ours[0].method == theirs[0].method else None
-    moved = first is not None and (ours[0].calibrated or first.ratio > _PAST_ROUND_OFF)
-    return [*(label for label in now if label not in was), *lost, *["replay"] * moved]
+    broken = [label for label in now if label not in was] + lost
+    if first and (ours[0].calibrated or first.ratio > _PAST_ROUND_OFF):
+        broken.append("replay")
+    return broken
 
 
 def _failures(run: RunRecord) -> list[str]:
     """Of the checks that need no baseline."""
     failed = [check.label for check in judge(run, Baseline()).checks if check.outcome == "fail"]
-    return failed + ["it crashed"] * (run.status == "crashed")
+    return [*failed, "it crashed"] if run.status == "crashed" else failed
 
 
 def _has(run: RunRecord, name: str) -> bool:
@@ -95,7 +97,7 @@ def _replay(before: Sequence[RunRecord], after: Sequence[RunRecord]) -> str:
         return "Their traces were taken by different methods, and cannot be compared."
     first = first_change(ours, theirs)
     if first is None:
-        counts = f" But A has {len(ours)} traces, and B {len(theirs)}." * (len(ours) != len(theirs))
+        counts = f" But A has {len(ours)} traces, and B {len(theirs)}." if len(ours) != len(theirs) else ""
         return f"Both compute the same in float64.{counts}"
     caveat = (
         "" if ours[0].calibrated else " The noise of A's trace was not measured, so a tiny difference may be round-off."

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from nightbook.checks.wording import some_of
 from nightbook.store.record import Protection
 
 _WAYS = {
@@ -23,21 +24,18 @@ def sentences(protection: Protection | None, *, beside: str = "") -> list[str]:
         return []
     said = [_WAYS[protection.way]]
     if protection.written_through:
-        said[0] += f" As you asked, it could change {_listed(protection.written_through)}."
+        said[0] += f" As you asked, it could change {some_of(protection.written_through, _NAMED)}."
     if protection.refused and WAY_OUT not in beside:
         said.append(refusal(protection.refused))
     if left := protection.left_behind:
         known = set(left)
         outermost = [path for path in left if path.rpartition("/")[0] not in known]
-        named = _listed(left) if len(left) <= _NAMED else f"{len(left)} files and folders, at {_listed(outermost)}"
+        named = ", ".join(left)
+        if len(left) > _NAMED:
+            named = f"{len(left)} files and folders, at {some_of(outermost, _NAMED)}"
         said.append(f"It left behind: {named}. Remove what a later training could resume from.")
     return said
 
 
 def refusal(paths: Sequence[str]) -> str:
-    return f"The command was not allowed to change {_listed(paths)}, which existed before. {WAY_OUT}"
-
-
-def _listed(paths: Sequence[str]) -> str:
-    named = ", ".join(paths[:_NAMED])
-    return named if len(paths) <= _NAMED else f"{named} and {len(paths) - _NAMED} more"
+    return f"The command was not allowed to change {some_of(paths, _NAMED)}, which existed before. {WAY_OUT}"

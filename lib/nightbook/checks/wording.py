@@ -1,6 +1,7 @@
-"""Numbers and commands as they appear in messages."""
+"""Numbers, lists and commands as they appear in messages."""
 
 import shlex
+from collections.abc import Sequence
 
 from nightbook.store.record import RunRecord, Step
 from nightbook.store.suite import QUICK
@@ -22,10 +23,22 @@ def step(value: Step) -> str:
     return str(value) if isinstance(value, int) else f"{value:.6g}"
 
 
+def count(amount: int, noun: str) -> str:
+    """Such as `1 run` or `2,000 runs`."""
+    return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
+
+
+def some_of(names: Sequence[str], most: int) -> str:
+    """The first `most` names, and how many are left out: `a, b and 3 more`."""
+    named = ", ".join(names[:most])
+    return f"{named} and {len(names) - most} more" if len(names) > most else named
+
+
 def command(verb: str, record: RunRecord, *options: str) -> str:
     """A command line that runs the recipe as `record` was run."""
     if record.test:
-        return shlex.join(["pytest", record.test, *record.options, *["--nightbook-record"] * (verb == "record")])
+        recording = ["--nightbook-record"] if verb == "record" else []
+        return shlex.join(["pytest", record.test, *record.options, *recording])
     profile = [] if record.profile == QUICK else ["--profile", record.profile]
     overrides = [word for name, value in record.overrides.items() for word in ("-p", name, value)]
     return shlex.join(["nightbook", verb, record.recipe, *profile, *overrides, *record.options, *options])

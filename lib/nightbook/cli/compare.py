@@ -57,9 +57,8 @@ def compare(
     else:
         print(f"From A ({a}) to B ({b}):", *map(_in_words, found), sep="\n")
         if faults:
-            print(
-                f"B is worse, or computes otherwise: {faults}." + " To exit with 1 on that, give --fail." * (not fail)
-            )
+            advice = "" if fail else " To exit with 1 on that, give --fail."
+            print(f"B is worse, or computes otherwise: {faults}.{advice}")
     raise typer.Exit(RunFailed.exit_code if fail and faults else 0)
 
 

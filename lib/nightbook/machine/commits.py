@@ -29,5 +29,6 @@ def _commit(folder: Path) -> str:
     command = ["git", "--no-optional-locks", "-C", str(folder), "status", "--porcelain=2", "--branch", "-uno"]
     with suppress(OSError, subprocess.SubprocessError):
         lines = subprocess.run(command, capture_output=True, check=True, timeout=20).stdout.splitlines()
-        return lines[0].split()[-1].decode()[:12] + "+" * any(not line.startswith(b"#") for line in lines)
+        commit, changed = lines[0].split()[-1].decode()[:12], any(not line.startswith(b"#") for line in lines)
+        return f"{commit}+" if changed else commit
     return ""

@@ -46,7 +46,8 @@ def of_command(line: str, root: Path, folders: Sequence[Path]) -> list[Path]:
             if path not in found:
                 content = path.read_text(errors="replace")
                 found += [path, *(named_in(content, root, [path.parent, *folders]) if path.suffix == ".py" else ())]
-                waiting += [content] * (path.suffix in (".sh", ".bash"))
+                if path.suffix in (".sh", ".bash"):
+                    waiting.append(content)
     return found
 
 

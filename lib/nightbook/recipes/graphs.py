@@ -75,7 +75,7 @@ class Stepping(nn.Module):
         if self._step is None:
             self._step = self._make_step(self.model)
             with restored(self.model):  # it is the graph that is to be checked, and not the steps before it
-                for _ in range(WARM_UP * isinstance(self._step, Graphed)):
+                for _ in range(WARM_UP if isinstance(self._step, Graphed) else 0):
                     self._step(*inputs)
         result = self._step(*inputs)
         return {"step": result} | {name: weight.detach().clone() for name, weight in self.model.named_parameters()}

@@ -56,9 +56,11 @@ def rendered(notebook: dict[str, Any], budget: int, home: Path | None = None) ->
             for output in cell["outputs"]:
                 if output["output_type"] != "error":
                     found = _if_readable(output, home)
-                    fits = len(found) <= budget
-                    budget -= len(found) * fits
-                    shown.outputs += [found] if fits else [_LEFT_OUT] * (_LEFT_OUT not in shown.outputs)
+                    if len(found) <= budget:
+                        budget -= len(found)
+                        shown.outputs.append(found)
+                    elif _LEFT_OUT not in shown.outputs:
+                        shown.outputs.append(_LEFT_OUT)
                 elif output["ename"] != "SystemExit":
                     shown.failed = True
                     shown.outputs.append(_traceback(output["traceback"], by_count))

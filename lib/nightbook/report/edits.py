@@ -33,4 +33,4 @@ def _text(digest: str, stores: Sequence[Sources]) -> str | None:
 def _difference(old: str, new: str) -> list[str]:
     found = difflib.unified_diff(old.splitlines(), new.splitlines(), lineterm="", n=2)
     lines = [line if len(line) <= _WIDEST else f"{line[:_WIDEST]}…" for line in islice(found, 2, _MAX_LINES + 3)]
-    return lines[:_MAX_LINES] + ["@@ There is more. @@"] * (len(lines) > _MAX_LINES)
+    return [*lines[:_MAX_LINES], "@@ There is more. @@"] if len(lines) > _MAX_LINES else lines

@@ -13,7 +13,7 @@ from nightbook.checks.gates.curve_windows import window_means
 from nightbook.checks.parity import BLIND, differs
 from nightbook.checks.traces import differences
 from nightbook.checks.verdict import judge
-from nightbook.checks.wording import step
+from nightbook.checks.wording import some_of, step
 from nightbook.report.canvas import BLUE, GREY, ORANGE, RED, Picture, key, literal, new_axes, styled
 from nightbook.report.replay_map import replay_map
 from nightbook.store.baseline import Baseline
@@ -45,7 +45,7 @@ def of_run(record: RunRecord, baseline: Baseline, verdict: RecipeVerdict | None 
 
 
 def _noting(last: list[Picture], left_out: Sequence[str]) -> list[Picture]:
-    named = ", ".join(left_out[:20]) + f" and {len(left_out) - 20} more" * (len(left_out) > 20)
+    named = some_of(left_out, 20)
     return [Picture(f"{one.caption} Not drawn: {named}.", one.png) for one in last] if left_out else last
 
 

@@ -51,9 +51,9 @@ def troubled(summary: Summary) -> list[tuple[str, str, list[RecipeVerdict]]]:
     groups: dict[tuple[str, str], list[RecipeVerdict]] = {}
     for recipe in gravest_first(summary):
         if recipe.verdict != "passed":
-            title = label(recipe.verdict).capitalize() + " as before" * (
-                recipe.verdict == "failed" and not recipe.new_failures
-            )
+            title = label(recipe.verdict).capitalize()
+            if recipe.verdict == "failed" and not recipe.new_failures:
+                title += " as before"
             groups.setdefault((title, recipe.verdict), []).append(recipe)
         elif recipe.doubtful:
             groups.setdefault(("Suspect", "suspect"), []).append(recipe)

@@ -66,7 +66,8 @@ class Lab(Alone):
         self._unfinished.pop(replaced, None)
         if replaced in loggers:
             lost = self.curves.hand_to(self.owner, step, replaced)
-            self._notes += [_AGAIN] * (_AGAIN not in self._notes)
+            if _AGAIN not in self._notes:
+                self._notes.append(_AGAIN)
             cells = list(self._reporters)
             after = [cell for cell in cells[cells.index(replaced) + 1 :] if cell not in loggers]
             for cell in [*lost, *after]:

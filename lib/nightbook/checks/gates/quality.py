@@ -122,14 +122,15 @@ def _too_short(record: RunRecord, repeats: Sequence[RunRecord], rule: Rule) -> I
         # Another curve may be logged only now and then, such as on each improvement.
         if name != loss and (len(ends) < MIN_RUNS or len(set(ends)) > 1):
             continue
-        ends += [last_step(edges, len(edges) - 2)] * (len(ends) < len(stored.runs))  # that of the shortest run
+        if len(ends) < len(stored.runs):
+            ends.append(last_step(edges, len(edges) - 2))  # that of the shortest run
         gate = Gate(Noise.of([end - edges[0] for end in ends], "higher", log=True), rule.alpha, TOLERANCE)
         own, *again = (reach(run.curves[name]) - edges[0] for run in (record, *repeats) if name in run.curves)
         decision = gate.decide(own, again)
         if own < min(ends) - edges[0] and decision.outcome != "pass":
             message = (
                 f"{name} ends at step {step(own + edges[0])}, and the baseline's runs go on to step {step(min(ends))}"
-                f"{' or further' * (len(set(ends)) > 1)}: training stopped early."
+                f"{' or further' if len(set(ends)) > 1 else ''}: training stopped early."
             )
             if decision.repeats:
                 message += f" With fresh seeds it ends at {', '.join(step(end + edges[0]) for end in again)}."

@@ -21,6 +21,7 @@ def highest(values: NDArray[np.float64]) -> Spike | None:
     for start in range(length, len(values) - 1, length):
         before, place = values[start - length : start], start + int(values[start : start + length].argmax())
         usual, peak = float(np.median(before)), values[place]
-        if usual > 0 and peak > _HEIGHT * max(np.quantile(before, 0.9), typical) and end < (usual + peak) / 2:
-            found += [Spike(place, usual)] * (place < len(values) - 1)
+        recovered = place < len(values) - 1 and end < (usual + peak) / 2
+        if recovered and usual > 0 and peak > _HEIGHT * max(np.quantile(before, 0.9), typical):
+            found.append(Spike(place, usual))
     return max(found, key=lambda spike: values[spike.place], default=None)

@@ -14,7 +14,7 @@ from nightbook.checks.gates import curve_windows, required, weak_gates
 from nightbook.checks.gates.stats import MIN_RUNS
 from nightbook.checks.traces.differences import first_change
 from nightbook.checks.verdict import judge
-from nightbook.checks.wording import command
+from nightbook.checks.wording import command, count
 from nightbook.errors import NightbookError, RunFailed, Unreplayable, UsageError, unknown
 from nightbook.store import baseline, files, known, sources
 from nightbook.store.baseline import Baseline, Provenance, ReplayBaseline, RunsBaseline, StoredGate, StoredRun
@@ -265,4 +265,4 @@ def _size(document: Provenance) -> str:
         traces = f"{len(document.traces)} traces, " if document.later else ""
         return f" ({traces}{size:,} tensors, {unchecked} too noisy to check)"
     assert isinstance(document, RunsBaseline)
-    return " (1 run)" if len(document.runs) == 1 else f" ({len(document.runs)} runs)"
+    return f" ({count(len(document.runs), 'run')})"
