@@ -18,7 +18,6 @@ from nightbook.execute import local
 from nightbook.execute.runner import Runner
 from nightbook.machine import threads
 from nightbook.store import files, sources
-from nightbook.store.history import HISTORY_FILE
 from nightbook.store.job import Job
 from nightbook.store.record import RECORD_FILE, RunRecord
 from nightbook.store.sources import Sources
@@ -38,7 +37,7 @@ class ClusterRunner(Runner):
 
     def __init__(self, address: str, suite: Path, out: Path) -> None:
         super().__init__()
-        self._suite = _zipped(suite, _suite_files(suite, out.resolve()))
+        self._suite = _zipped(suite, _files_to_send(suite, out))
         try:
             self._client = distributed.Client(address, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -99,18 +98,12 @@ def _on_worker(sent: str, suite: bytes, name: str, counts: dict[str, str | None]
         return _zipped(job.folder, job.folder.rglob("*"))
 
 
-def _suite_files(suite: Path, out: Path) -> Iterator[Path]:
+def _files_to_send(suite: Path, out: Path) -> Iterator[Path]:
     """All but hidden files, results and virtual environments. A linked folder goes as a copy."""
     total = 0
-    for place, inner, names in os.walk(suite, followlinks=True):
-        folder = Path(place)
-        circle = folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
-        if circle or folder.resolve() in (out, (suite / "runs").resolve()) or {"pyvenv.cfg", HISTORY_FILE} & set(names):
-            inner.clear()
-            continue
-        inner[:] = [name for name in inner if not name.startswith((".", "__pycache__"))]
-        for path in (folder / name for name in names if not name.startswith(".")):
-            total += path.stat().st_size if path.is_file() else 0
+    for path in sources.suite_files(suite, out, follow_links=True):
+        if path.is_file() and not path.name.startswith("."):
+            total += path.stat().st_size
             if total > MAX_SUITE_BYTES:
                 raise UsageError(
                     f"{suite} passes 100 MiB to send to each worker at {path.relative_to(suite)}. Keep data outside "

@@ -3,13 +3,14 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from nightbook.machine.modules import MAX_FILES
 from nightbook.store import files, notebooks, secrets
+from nightbook.store.history import HISTORY_FILE
 from nightbook.store.suite import Suite
 
 FOLDER = ".sources"  # in the folder of the nights, and in baselines/
@@ -61,3 +62,16 @@ class Sources:
 
     def stored(self) -> list[Path]:
         return [path for path in self.folder.glob("*") if DIGEST.fullmatch(path.name)]
+
+
+def suite_files(root: Path, out: Path, *, follow_links: bool = False) -> Iterator[Path]:
+    """A suite's files in a fixed order, without hidden folders, virtual environments, and results such as `out`."""
+    results = out.resolve(), (root / "runs").resolve()
+    for place, inner, names in os.walk(root, followlinks=follow_links):
+        folder = Path(place)
+        circle = folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
+        if folder != root and (circle or folder.resolve() in results or {"pyvenv.cfg", HISTORY_FILE} & set(names)):
+            inner.clear()
+            continue
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__pycache__")))
+        yield from (folder / name for name in sorted(names))

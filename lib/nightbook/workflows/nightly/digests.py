@@ -3,12 +3,12 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from nightbook.machine.commits import commits
-from nightbook.store.history import HISTORY_FILE
+from nightbook.store.sources import suite_files
 from nightbook.store.suite import Suite
 
 _CODE = {
@@ -26,7 +26,9 @@ def of_recipes(suite: Suite, out: Path, recipes: Iterable[str]) -> dict[str, str
     shared = hashlib.sha256(repr((installed, checkouts)).encode())
     known = {suite.notebook(name) for name in suite.recipes()}
     names = {path.stem for path in known}
-    for path in _code_files(suite.root, out.resolve()):
+    for path in suite_files(suite.root, out):
+        if path.suffix not in _CODE:
+            continue
         owner = path.stem if path in known else _owner(path.relative_to(suite.root), names)
         with suppress(OSError):  # a dangling link
             status = path.stat()
@@ -41,12 +43,3 @@ def _owner(path: Path, recipes: set[str]) -> str | None:
     if path.parts[0] == "baselines":
         return path.parts[1]
     return path.stem if path.parts[0] == "notebooks" and path.stem in recipes and path.suffix != ".py" else None
-
-
-def _code_files(root: Path, out: Path) -> Iterator[Path]:
-    for folder, inner, names in os.walk(root):
-        if Path(folder) != root and (Path(folder) in (out, root / "runs") or {"pyvenv.cfg", HISTORY_FILE} & {*names}):
-            inner.clear()
-            continue
-        inner[:] = sorted(name for name in inner if not name.startswith((".", "__pycache__")))
-        yield from (Path(folder, name) for name in sorted(names) if os.path.splitext(name)[1] in _CODE)
