@@ -62,9 +62,13 @@ class RecipeVerdict(Model):
         return any(check.outcome == "suspect" and not check.repeat for check in self.checks)
 
     @property
+    def failed_checks(self) -> list[Check]:
+        return [check for check in self.checks if check.outcome == "fail"]
+
+    @property
     def failures(self) -> list[str]:
         """The labels of the failed checks, or the verdict where it could not be judged."""
-        failed = [check.label for check in self.checks if check.outcome == "fail"]
+        failed = [check.label for check in self.failed_checks]
         return failed or ([] if self.verdict == "passed" else [self.verdict])
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nightbook.errors import UsageError, unknown
 from nightbook.store import parameters, secrets, sources
@@ -30,6 +30,13 @@ class Request:
     scheduler: str | None = None
 
 
+class Unrunnable(NamedTuple):
+    """A recipe that belongs in a night, but has no job."""
+
+    recipe: str
+    why: str
+
+
 def kinds_in(text: str) -> list[Kind]:
     """The kinds of check in a comma-separated list."""
     names = text.lower().replace(",", " ").split()
@@ -39,10 +46,10 @@ def kinds_in(text: str) -> list[Kind]:
     return [kind for kind in KINDS if kind in names]
 
 
-def jobs(request: Request) -> list[Job | tuple[str, str]]:
+def jobs(request: Request) -> list[Job | Unrunnable]:
     """A job for each recipe, with a folder yet to be set.
 
-    A recipe that was not named and cannot be read gives its name and the reason, so that it does not stop the rest.
+    A recipe that was not named and cannot be read is `Unrunnable`, so that it does not stop the rest.
     """
     suite, profile = request.suite, _profile(request)
     secrets.note(request.parameters)
@@ -64,7 +71,7 @@ def jobs(request: Request) -> list[Job | tuple[str, str]]:
             raise unknown("parameter", name, known)
     settings |= {} if request.recipes else _dropped(suite, profile, settings)
     return [
-        (recipe, found) if isinstance(found, str) else _job(request, recipe, profile, *found)
+        Unrunnable(recipe, found) if isinstance(found, str) else _job(request, recipe, profile, *found)
         for recipe, found in settings.items()
     ]
 
@@ -90,9 +97,10 @@ def recipe_of(typed: str) -> str:
     return re.sub(r"\.(ipynb|py)$", "", Path(typed).name)
 
 
-def reseeded(job: Job, seed: int, folder: Path) -> Job:
+def reseeded(job: Job, seed: int, parent: Path) -> Job:
+    """The job with another seed, and with a folder of its own in `parent`."""
     given = job.parameters | ({"seed": seed} if "seed" in job.parameters else {})
-    return job.model_copy(update={"seed": seed, "parameters": given, "folder": folder})
+    return job.model_copy(update={"seed": seed, "parameters": given, "folder": parent / f"seed-{seed}"})
 
 
 def _profile(request: Request) -> str:

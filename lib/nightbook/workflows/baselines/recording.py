@@ -27,7 +27,7 @@ def record_baselines(
     for item in planned:
         try:
             if not isinstance(item, Job):
-                raise NightbookError(item[1])
+                raise NightbookError(item.why)
             records = _run_seeds(item, folder / item.recipe, runs, runner, watcher)
             _require_stored(item, records[0], store(item, records, reason, watcher.note), request)
         except NightbookError as error:
@@ -41,7 +41,7 @@ def seed_jobs(job: Job, folder: Path, runs: int) -> list[Job]:
     """The runs that make a baseline."""
     if set(job.kinds).isdisjoint(SEEDED_KINDS):
         runs = 1
-    jobs = [plan.reseeded(job, job.seed + number, folder / f"seed-{job.seed + number}") for number in range(runs)]
+    jobs = [plan.reseeded(job, job.seed + number, folder) for number in range(runs)]
     for number, seeded in enumerate(jobs):
         seeded.ignore_baselines, seeded.calibrate = True, number == 0
         if number > 1 and "speed" not in job.kinds:  # two seeds show that the trace is the same in every process

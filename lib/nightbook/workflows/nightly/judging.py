@@ -87,7 +87,7 @@ def write_report(
 ) -> None:
     suite = Suite(job.suite)
     stores = [Sources.of_baselines(suite), *map(Sources, filter(None, [job.sources]))]
-    failed = {check.kind for check in verdict.checks if check.outcome == "fail"}
+    failed = {check.kind for check in verdict.failed_checks}
     kinds = sorted(STORED_KINDS, key=lambda kind: kind not in failed)
     code: dict[str, str] = next((file.code for kind in kinds if (file := getattr(stored, kind)) and file.code), {})
     green = f"the last green night, {verdict.last_green}"
@@ -113,5 +113,5 @@ def _confirmation_jobs(job: Job, verdict: RecipeVerdict, stored: Baseline, earli
     timed = any(check.kind == "speed" and check.repeat for check in verdict.checks)
     kinds: Collection[Kind] = job.kinds if timed else ["health", "quality"]
     seeds = islice((seed for seed in count(job.seed + 101) if seed not in used), REPEATS)
-    jobs = (plan.reseeded(job, seed, job.folder / CONFIRM_FOLDER / f"seed-{seed}") for seed in seeds)
+    jobs = (plan.reseeded(job, seed, job.folder / CONFIRM_FOLDER) for seed in seeds)
     return [again.model_copy(update={"kinds": kinds}) for again in jobs]

@@ -100,8 +100,8 @@ def resume(request: plan.Request, runner: Runner, watcher: Watcher) -> tuple[Sum
     there = request.suite.recipes()
     left = [name for name in request.recipes if plan.recipe_of(name) in there]
     planned = plan.jobs(replace(request, recipes=left)) if left or not request.recipes else []
-    names = {_name(item) for item in planned}
-    planned += [(found.name, GONE) for found in earlier.recipes if found.name not in names]
+    names = {item.recipe for item in planned}
+    planned += [plan.Unrunnable(found.name, GONE) for found in earlier.recipes if found.name not in names]
     judged = {found.name: found for found in earlier.recipes}
     return _Night(request, folder, earlier.started, runner, watcher).run(planned, judged)
 
@@ -120,7 +120,7 @@ class _Night:
     previous: str = ""
     next_publish: float = 0.0
 
-    def run(self, planned: Sequence[Job | tuple[str, str]], earlier: dict[str, RecipeVerdict]) -> tuple[Summary, Path]:
+    def run(self, planned: Sequence[Job | plan.Unrunnable], earlier: dict[str, RecipeVerdict]) -> tuple[Summary, Path]:
         """The reports are written first with every recipe as an error, and again after each."""
         listed, self.part = known.load(self.request.suite), plan.part_of(self.request)
         self.kept, self.previous = folders.kept(self.folder.parent), folders.previous(self.folder, bool(self.part))
@@ -138,12 +138,12 @@ class _Night:
         shown = self._use_history(lambda past: list(trends(past.series(NIGHTS), past.entries())))
         return self._publish(trends=shown or ()), self.folder
 
-    def _prepare(self, planned: Sequence[Job | tuple[str, str]], earlier: dict[str, RecipeVerdict]) -> list[Job]:
+    def _prepare(self, planned: Sequence[Job | plan.Unrunnable], earlier: dict[str, RecipeVerdict]) -> list[Job]:
         """Write the pages of all that is to run, and return its jobs."""
-        code = digests.of_recipes(self.request.suite, self.request.out, map(_name, planned))
+        code = digests.of_recipes(self.request.suite, self.request.out, [item.recipe for item in planned])
         before, jobs = folders.noted_code(self.folder), []
         for item in planned:
-            name, why = (item.recipe, NOT_RUN) if isinstance(item, Job) else item
+            name, why = item.recipe, NOT_RUN if isinstance(item, Job) else item.why
             if isinstance(item, Job) and name in earlier and earlier[name].verdict != "error":
                 if before.get(name) == code[name]:
                     self.verdicts[name] = earlier[name]
@@ -210,7 +210,3 @@ class _Night:
         except NightbookError as error:
             self.problems.append(str(error))
             return None
-
-
-def _name(item: Job | tuple[str, str]) -> str:
-    return item.recipe if isinstance(item, Job) else item[0]

@@ -77,7 +77,7 @@ class Bench:
     def run(self, side: Side, recipe: str, name: str, number: int, calibrate: bool = False) -> RunRecord:
         """The side's run `number`, which decides its seed, in the folder `name`."""
         job = side.job(self.request, recipe)
-        job = plan.reseeded(job, job.seed + number, self.folder / name / recipe / f"seed-{job.seed + number}")
+        job = plan.reseeded(job, job.seed + number, self.folder / name / recipe)
         job.calibrate = calibrate
         record = execute(job, f"{recipe}, {side.label}, seed {job.seed}", self.runner, self.watcher)
         self.runner.raise_if_stopped()
