@@ -15,6 +15,7 @@ from nightbook.checks.wording import number, percent
 from nightbook.store.baseline import Baseline
 from nightbook.store.files import Document, Model
 from nightbook.store.record import Better, Metric, RunRecord
+from nightbook.store.trace import Trace
 
 CONFIDENCE = 0.95
 _PAST_ROUND_OFF = 1e5  # times the least tolerance of a trace whose noise was not measured
@@ -68,10 +69,10 @@ def compare(before: Sequence[RunRecord], after: Sequence[RunRecord], confidence:
 
 def _broken(before: Sequence[RunRecord], after: Sequence[RunRecord]) -> list[str]:
     """What has gone wrong in B, other than the size of a metric."""
-    was, now = ({label: None for run in side for label in _failures(run)} for side in (before, after))
+    was, now = ({label: None for run in side for label in failures(run)} for side in (before, after))
     gated = [name for name, metric in before[0].metrics.items() if metric.gate]
     lost = [f"{name} is missing" for name in gated if not all(name in run.metrics for run in after)]
-    ours, theirs = (next((run.traces for run in side if run.replay), []) for side in (before, after))
+    ours, theirs = _traces(before), _traces(after)
     first = first_change(ours, theirs) if ours and theirs and ours[0].method == theirs[0].method else None
     broken = [label for label in now if label not in was] + lost
     if first and (ours[0].calibrated or first.ratio > _PAST_ROUND_OFF):
@@ -79,10 +80,17 @@ def _broken(before: Sequence[RunRecord], after: Sequence[RunRecord]) -> list[str
     return broken
 
 
-def _failures(run: RunRecord) -> list[str]:
-    """Of the checks that need no baseline."""
-    failed = [check.label for check in judge(run, Baseline()).checks if check.outcome == "fail"]
-    return [*failed, "it crashed"] if run.status == "crashed" else failed
+def failures(run: RunRecord) -> dict[str, str]:
+    """What is wrong with a run even without a baseline: the message of each failure, by its label."""
+    failed = {check.label: check.message for check in judge(run, Baseline()).failed_checks}
+    if run.status == "crashed":
+        failed["it crashed"] = run.error
+    return failed
+
+
+def _traces(side: Sequence[RunRecord]) -> list[Trace]:
+    """Those of the first run that has any."""
+    return next((run.traces for run in side if run.replay), [])
 
 
 def _has(run: RunRecord, name: str) -> bool:
@@ -90,7 +98,7 @@ def _has(run: RunRecord, name: str) -> bool:
 
 
 def _replay(before: Sequence[RunRecord], after: Sequence[RunRecord]) -> str:
-    ours, theirs = (next((run.traces for run in side if run.replay), None) for side in (before, after))
+    ours, theirs = _traces(before), _traces(after)
     if not (ours and theirs):
         return ""
     if ours[0].method != theirs[0].method:
@@ -106,10 +114,8 @@ def _replay(before: Sequence[RunRecord], after: Sequence[RunRecord]) -> str:
 
 
 def _difference(name: str, before: Sequence[RunRecord], after: Sequence[RunRecord], confidence: float) -> Difference:
-    metric, (ours, theirs) = (
-        before[0].metrics[name],
-        ([run.metrics[name].value for run in side] for side in (before, after)),
-    )
+    metric = before[0].metrics[name]
+    ours, theirs = ([run.metrics[name].value for run in side] for side in (before, after))
     was, now = statistics.fmean(ours), statistics.fmean(theirs)
     change, low, high = (now - was) / abs(was) if was else None, None, None
     message = _in_words(name, metric, was, now, change)

@@ -5,12 +5,9 @@ import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from nightbook.checks.comparison import Difference, compare
+from nightbook.checks.comparison import Difference, compare, failures
 from nightbook.checks.traces.differences import first_change
 from nightbook.checks.traces.hints import describe
-from nightbook.checks.traces.pairing import Pair
-from nightbook.checks.verdict import judge
-from nightbook.store.baseline import Baseline
 from nightbook.store.kinds import Kind
 from nightbook.store.record import RunRecord
 
@@ -33,16 +30,16 @@ def in_one_run(good: RunRecord, bad: RunRecord) -> Symptom | None:
         return Symptom(
             bad.error, bad.kinds, lambda runs: _cause(runs[0]) == _cause(bad) or _unless_crashed(runs, False)
         )
-    if first := _first_difference(good, bad):
+    if first := first_change(good.traces, bad.traces):
 
         def differs(runs: Sequence[RunRecord]) -> bool | None:
-            return bool(_first_difference(good, runs[0])) if runs[0].replay else None
+            return bool(first_change(good.traces, runs[0].traces)) if runs[0].replay else None
 
         return Symptom(f"replay: {describe(first, 'the good revision', 'the bad one')}", ["replay"], differs)
-    before, after = _failures(good), _failures(bad)
+    before, after = failures(good), failures(bad)
     if new := [label for label in after if label not in before]:
         description = f"{new[0]}: {after[new[0]]}"
-        return Symptom(description, bad.kinds, lambda runs: _unless_crashed(runs, new[0] in _failures(runs[0])))
+        return Symptom(description, bad.kinds, lambda runs: _unless_crashed(runs, new[0] in failures(runs[0])))
     return None
 
 
@@ -93,14 +90,6 @@ def _results(run: RunRecord) -> tuple[object, ...]:
 def _clarity(found: Difference) -> float:
     assert found.low is not None and found.high is not None
     return abs(found.after - found.before) / (found.high - found.low + 1e-300)
-
-
-def _first_difference(good: RunRecord, other: RunRecord) -> Pair | None:
-    return first_change(good.traces, other.traces)
-
-
-def _failures(run: RunRecord) -> dict[str, str]:
-    return {check.label: check.message for check in judge(run, Baseline()).checks if check.outcome == "fail"}
 
 
 def _cause(run: RunRecord) -> str:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +15,7 @@ from nightbook.logs.structured import scalars, trackers
 from nightbook.logs.text import crashes, empty_cells, number_lists
 from nightbook.logs.text.scanner import Scanner
 from nightbook.store import roles
-from nightbook.store.record import Better, Curve, Expectation, RunRecord, Step, new_id
+from nightbook.store.record import Better, Curve, Expectation, RunRecord, Step
 
 RECOVERY = 3  # points of the loss after an error, which show that the run went on
 _AMBIGUOUS = "A loss such as 1,234 is read as over a thousand. If that comma is a decimal mark, it is 1,000 times less."
@@ -103,16 +102,7 @@ class Reader:
         return Log(source, *_verdict(record), loss, counts, notes, record)
 
     def _record(self, source: str, key: Key | None) -> tuple[RunRecord, list[str]]:
-        found, now = self._series, datetime.now(UTC)
-        record = RunRecord(
-            id=new_id(now),
-            recipe=Path(source).name,
-            profile="log",
-            seed=0,
-            started=now,
-            status="finished",
-            kinds=["health"],
-        )
+        found, record = self._series, RunRecord.begin(Path(source).name, "log", status="finished", kinds=["health"])
         record.metrics = final_metrics.final_metrics(found, key, self._better)
         notes = ["No series was taken for the loss. To name one: --loss NAME"]
         if key:

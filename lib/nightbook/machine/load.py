@@ -3,6 +3,7 @@
 import hashlib
 import statistics
 import time
+import timeit
 from contextlib import suppress
 
 import psutil
@@ -28,13 +29,7 @@ class LoadMeter:
 
 
 def _probe() -> float:
-    samples = []
-    for _ in range(5):
-        start = time.perf_counter()
-        for _ in range(4):
-            hashlib.blake2b(_BLOCK).digest()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
+    return statistics.median(timeit.repeat(lambda: hashlib.blake2b(_BLOCK).digest(), number=4, repeat=5))
 
 
 def _foreign_seconds() -> float:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, TextIO
 
 from nightbook.store.history import CHECKS, COLUMNS, PART
+from nightbook.store.record import CODE_OF
 
 
 def write_csv(rows: Iterable[tuple[Any, ...]], file: TextIO) -> None:
@@ -20,7 +21,7 @@ def _facts(stored: str) -> list[str]:
     facts = json.loads(stored)
     host, machine, part, _ = (facts.pop(name, "") for name in ("host", "machine", PART, CHECKS))
     versions = "; ".join(
-        f"{name} {fact}" for name, fact in facts.items() if not name.startswith(("parameter ", "code of "))
+        f"{name} {fact}" for name, fact in facts.items() if not name.startswith(("parameter ", CODE_OF))
     )
     return [*map(_cell, (host, machine, versions, part))]
 

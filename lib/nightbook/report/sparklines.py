@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
+from nightbook.checks.history.changepoints import local_medians
 from nightbook.checks.history.trends import Trend
 
 
@@ -36,7 +36,7 @@ def scaled(values: Sequence[float]) -> tuple[list[float], list[int]]:
     series = np.clip(values, -1e300, 1e300)
     tame = np.ones(len(series), bool)
     if len(series) >= 5:
-        local = np.median(sliding_window_view(np.pad(series, 2, "reflect"), 5), axis=1)
+        local = local_medians(series)
         reach = max(float(np.ptp(local)), 5 * float(np.quantile(np.abs(series - local), 0.75)))
         tame = np.abs(series - local) <= reach if reach else tame
     low, span = series[tame].min(), np.ptp(series[tame])

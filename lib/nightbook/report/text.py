@@ -62,14 +62,13 @@ def troubled(summary: Summary) -> list[tuple[str, str, list[RecipeVerdict]]]:
 
 def can_be_intended(verdict: RecipeVerdict) -> bool:
     """Whether recording a new baseline would settle the failure."""
-    failed = [check for check in verdict.checks if check.outcome == "fail"]
-    return bool(failed) and all(check.recordable for check in failed)
+    return bool(verdict.failed_checks) and all(check.recordable for check in verdict.failed_checks)
 
 
 def describe(verdict: RecipeVerdict) -> str:
     lines = [f"{verdict.name}  {label(verdict.verdict)}  {verdict.message}"]
     if verdict.verdict == "failed":
-        lines += [f"Also {check.kind}: {check.message}" for check in verdict.checks if check.outcome == "fail"][1:]
+        lines += [f"Also {check.kind}: {check.message}" for check in verdict.failed_checks[1:]]
         if verdict.changes:
             lines.append(f"Changed since the baseline: {'; '.join(verdict.changes)}")
         if edits := [line for line in verdict.since_green if line not in verdict.changes and line.endswith("edited")]:

@@ -18,8 +18,8 @@ FOREIGN_SHARE = 0.05
 
 
 def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[RunRecord], alpha: float) -> list[Check]:
-    enable = command("record", record, "--checks", "speed")
     if baseline is None:
+        enable = command("record", record, "--checks", "speed")
         message = f"No {record.precision} speed baseline for {record.environment.machine}. To record one: {enable}"
         return [Check(kind="speed", name="baseline", outcome="skipped", message=message)]
     rule = rule_for(record, baseline, alpha)
@@ -37,7 +37,7 @@ def check(record: RunRecord, baseline: RunsBaseline | None, repeats: Sequence[Ru
                 f"When it is quiet: {command('run', record, '--checks', 'speed')}"
             )
         checks.append(found)
-    nothing = f"Nothing was timed. Log a curve or call run.speed in the notebook, then: {enable}"
+    nothing = f"Nothing was timed. Log a curve or call run.speed in the notebook, then: {rule.enable}"
     return checks or [Check(kind="speed", name="gates", outcome="skipped", message=nothing)]
 
 

@@ -27,13 +27,9 @@ def diagnoses(record: RunRecord) -> Iterator[tuple[str, loss.Diagnosis]]:
     """That of the loss, and of each other curve that is not finite."""
     if main := record.loss_name:
         curve = record.curves[main]
-        # A run that was cut short had no time to learn.
-        whole = record.status == "finished"
-        if (
-            found := (gan_and_rl.diagnose(record, main) or loss.diagnose(main, curve, record.chance_loss))
-            if whole
-            else loss.nonfinite(main, curve, is_loss=True)
-        ):
+        if record.status == "finished":
+            yield main, gan_and_rl.diagnose(record, main) or loss.diagnose(main, curve, record.chance_loss)
+        elif found := loss.nonfinite(main, curve, is_loss=True):  # a run that was cut short had no time to learn
             yield main, found
     elif record.status == "finished":
         yield from gan_and_rl.by_reward_alone(record)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Values = NDArray[np.float64]
 
@@ -12,6 +12,11 @@ MIN_POINTS = 8
 WIDEST_GUESS = math.log(1000)  # the loss of guessing among the most classes that are common
 _LASTING = 10  # points; a rise at the end that is shorter may be a spike
 _SMOOTHED = 5
+
+
+def bounded(values: ArrayLike) -> Values:
+    """Huge values are cut down, so that their squares do not overflow."""
+    return np.clip(np.asarray(values), -1e150, 1e150)
 
 
 def onset(values: Values, span: int) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nightbook.checks.health import loss
-from nightbook.checks.health.divergence import MIN_POINTS, Values
+from nightbook.checks.health.divergence import MIN_POINTS, Values, bounded
 from nightbook.checks.health.loss import Diagnosis
 from nightbook.checks.wording import number, step
 from nightbook.store.record import Curve, RunRecord
@@ -56,7 +56,7 @@ def by_reward_alone(record: RunRecord) -> Iterator[tuple[str, Diagnosis]]:
 
 def _finite(curve: Curve) -> Values:
     values = np.array(curve.values)
-    return values[np.isfinite(values)].clip(-1e150, 1e150)
+    return bounded(values[np.isfinite(values)])
 
 
 def _has_soared(curve: Curve) -> bool:

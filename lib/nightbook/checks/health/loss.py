@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nightbook.checks.health import divergence, spikes
-from nightbook.checks.health.divergence import MIN_POINTS, WIDEST_GUESS
+from nightbook.checks.health.divergence import MIN_POINTS, WIDEST_GUESS, Values, bounded
 from nightbook.checks.wording import number, step
 from nightbook.store.record import Curve, Step
 
@@ -27,7 +26,7 @@ def diagnose(name: str, curve: Curve, chance: float | None = None) -> Diagnosis:
     """Judge a loss curve. `chance` is the loss of guessing, where it is known."""
     if found := nonfinite(name, curve, is_loss=True):
         return found
-    values, role = np.array(curve.values).clip(-1e150, 1e150), curve.role_as(name)
+    values, role = bounded(curve.values), curve.role_as(name)
     span = _span(len(values))
     said = course(name, curve)
     if role == "perplexity" and values.min() > 0:
@@ -46,7 +45,7 @@ def diagnose(name: str, curve: Curve, chance: float | None = None) -> Diagnosis:
         return Diagnosis("not_learning", message)
     if _is_frozen(values, chance, curve.steps):
         return Diagnosis("not_learning", f"{said}: it does not move. Look at the learning rate, gradients and labels.")
-    if spike := spikes.highest(np.array(curve.values).clip(-1e150, 1e150)):
+    if spike := spikes.highest(bounded(curve.values)):
         at, peak = curve.steps[spike.place], number(curve.values[spike.place])
         message = f"{said}. It spiked at step {step(at)}, from {number(spike.usual)} to {peak}, and recovered."
         return Diagnosis("healthy", message, spike=at)
@@ -55,9 +54,7 @@ def diagnose(name: str, curve: Curve, chance: float | None = None) -> Diagnosis:
 
 def course(name: str, curve: Curve) -> str:
     span = _span(len(curve.values))
-    start, end = (
-        number(float(np.median(np.clip(part, -1e150, 1e150)))) for part in (curve.values[:span], curve.values[-span:])
-    )
+    start, end = (number(float(np.median(bounded(part)))) for part in (curve.values[:span], curve.values[-span:]))
     return f"{name} went from {start} to {end}"
 
 
@@ -80,7 +77,7 @@ def nonfinite(name: str, curve: Curve, *, is_loss: bool = False) -> Diagnosis | 
     if index is None:
         return None
     message = f"{name} is {curve.values[index]} at step {step(curve.steps[index])}."
-    rise = divergence.onset(np.clip(curve.values[:index], -1e150, 1e150), _span(index)) if is_loss and index else None
+    rise = divergence.onset(bounded(curve.values[:index]), _span(index)) if is_loss and index else None
     if rise is not None and rise < index - 5:
         return Diagnosis(
             "nonfinite", f"{message} It began to rise at step {step(curve.steps[rise])}.", curve.steps[index]
@@ -93,7 +90,7 @@ def nonfinite(name: str, curve: Curve, *, is_loss: bool = False) -> Diagnosis | 
     return Diagnosis("nonfinite", message, curve.steps[index])
 
 
-def _is_frozen(values: NDArray[np.float64], chance: float | None, steps: list[Step]) -> bool:
+def _is_frozen(values: Values, chance: float | None, steps: list[Step]) -> bool:
     """Whether a loss that never fell stands still to four digits, as when the output is constant or no label counts."""
     if not values.any():
         return len(values) >= MIN_POINTS and not is_resumed(steps)
@@ -106,7 +103,7 @@ def is_resumed(steps: list[Step]) -> bool:
     return steps[0] > steps[-1] - steps[0]
 
 
-def _is_guessing(values: NDArray[np.float64], span: int, chance: float | None, steps: list[Step]) -> bool:
+def _is_guessing(values: Values, span: int, chance: float | None, steps: list[Step]) -> bool:
     """Whether the curve is flat at the level of guessing or above. Flat and low is a late fine-tune."""
     level = float(np.median(values[-span:]))
     # With the level of guessing known, a fall from a bad start down to it is no learning either.

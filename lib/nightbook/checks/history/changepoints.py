@@ -22,14 +22,18 @@ def find(values: Sequence[float]) -> list[int]:
     from ruptures import KernelCPD
 
     series = np.array(values, float)
-    # A bad night or two is no new level.
-    local = np.median(sliding_window_view(np.pad(series, _WINDOW // 2, "reflect"), _WINDOW), axis=1)
+    local = local_medians(series)  # a bad night or two is no new level
     span = float(np.ptp(local) or np.ptp(series))
     noise = max(_noise(series), _RESOLUTION * float(np.median(np.abs(series))), 1e-6 * span)
     scaled = ((series - local).clip(-3 * noise, 3 * noise) + local - np.median(series)) / noise
     search = KernelCPD("linear", min_size=MIN_NIGHTS).fit(scaled)
     points = search.predict(pen=PENALTY * math.log(len(series)))[:-1]
     return _large_steps(scaled, [int(point) for point in points])
+
+
+def local_medians(series: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For each night, the median of the five nights around it."""
+    return np.median(sliding_window_view(np.pad(series, _WINDOW // 2, "reflect"), _WINDOW), axis=1)
 
 
 def _noise(series: NDArray[np.float64]) -> float:

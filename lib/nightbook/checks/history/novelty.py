@@ -13,7 +13,7 @@ _SIMILAR = 0.1  # of a value; and five times that of a number in a message, whic
 
 def failures_of(verdict: RecipeVerdict) -> dict[str, Check]:
     """By their labels. A verdict that no check gave stands as one."""
-    failed = {check.label: check for check in verdict.checks if check.outcome == "fail"}
+    failed = {check.label: check for check in verdict.failed_checks}
     unjudged = Check(kind="health", name=verdict.verdict, outcome="skipped", message=verdict.message)
     return {label: failed.get(label, unjudged) for label in verdict.failures}
 
