@@ -1,4 +1,4 @@
-"""Collecting logged values without waiting for the device."""
+"""Collecting the values that `run.log` is given into curves, without waiting for the GPU."""
 
 import math
 from collections import deque

@@ -1,4 +1,4 @@
-"""What a notebook has reported under each name. A later call can add to it, and cannot take anything back."""
+"""A run's metrics, expectations and findings. A second report under one name is merged, and cannot undo a failure."""
 
 import difflib
 from collections.abc import Callable, Hashable, Mapping

@@ -1,4 +1,4 @@
-"""Setting listed failures aside, until they expire."""
+"""Excusing the failures that `known_failures.yaml` lists, until their entries expire."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What tells a bad revision from a good one, and the test for it that bisection applies to each commit."""
+"""For `nightbook bisect`: how the bad revision differs from the good one, as a test to apply to each commit."""
 
 import re
 import statistics

@@ -1,4 +1,4 @@
-"""Following a night: live on a terminal, and as plain lines in a log."""
+"""Printing a night's progress and verdicts: live on a terminal, and as plain lines in a log."""
 
 import threading
 import time

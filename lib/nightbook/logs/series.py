@@ -1,4 +1,4 @@
-"""The points of each name in a log, in bounded memory, and their curves."""
+"""The values that a log has under each name, kept in bounded memory, and the curves that they make."""
 
 import math
 import statistics

@@ -1,1 +1,1 @@
-"""The ground floor: this machine, its devices, packages, load and processes."""
+"""Facts about this machine: its devices, packages, load and processes."""

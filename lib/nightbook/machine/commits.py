@@ -1,4 +1,4 @@
-"""The commits that a run's code is at."""
+"""The git commits of the suite and of the installed packages."""
 
 import json
 import subprocess

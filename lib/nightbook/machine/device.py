@@ -1,4 +1,4 @@
-"""Choosing the device. A broken driver must never turn into a green night on the CPU."""
+"""Choosing the device. If a GPU is there and cannot be used, that is an error, and no reason to use the CPU."""
 
 import os
 import re

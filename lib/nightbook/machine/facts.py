@@ -16,7 +16,7 @@ class Load(_Facts):
 
 class Environment(_Facts):
     machine: str = ""  # a coarse kind of machine, which keys the speed baselines
-    whole_machine: str = ""  # the same with all its GPUs, by which the first release keyed them
+    whole_machine: str = ""  # the same with all its GPUs counted, which keys older speed baselines
     tf32: str = ""  # `on` or `off`, for torch on a GPU
     threads: str = ""  # OMP_NUM_THREADS, or `all`
     host: str = ""

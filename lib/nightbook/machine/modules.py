@@ -1,4 +1,4 @@
-"""The suite's own files that a run was made with."""
+"""Finding the suite's own source files that a run imported, or that its command names."""
 
 import re
 import sys

@@ -10,7 +10,7 @@ COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def waiting_politely(environment: Mapping[str, str]) -> dict[str, str]:
-    """A user who has set one of these has chosen."""
+    """`environment` with the variables of `WAITING`, unless the user has set one of them."""
     return {**environment, **(WAITING if WAITING.keys().isdisjoint(environment) else {})}
 
 

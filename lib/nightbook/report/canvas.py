@@ -1,4 +1,4 @@
-"""What all figures share. They are sized for a phone, where their text is still 10 pixels high."""
+"""The size, colours and style that all figures share. Their text is still 10 pixels high on a phone."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-"""A metric's nights as points in a box of 100 by 20. All rows of a page share their dates."""
+"""Small line charts of each metric over the nights, in a box of 100 by 20. Those of a page share their dates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

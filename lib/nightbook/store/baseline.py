@@ -130,7 +130,7 @@ def load(folder: Path, record: RunRecord) -> Baseline:
 
 
 def load_speed(folder: Path, record: RunRecord) -> RunsBaseline | None:
-    """The first release left the precision out of the file's name, and counted GPUs that the job did not have."""
+    """An older file has no precision in its name, and that name may count GPUs that the job did not have."""
     environment, own = record.environment, path_of(folder, "speed", record)
     for path in (own, *(folder / f"speed-{name}.json" for name in (environment.machine, environment.whole_machine))):
         if path.exists():

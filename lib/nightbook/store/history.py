@@ -36,7 +36,7 @@ CREATE INDEX IF NOT EXISTS runs_by_recipe ON runs (recipe, profile);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-# Later additions. The first release passes over them, so the version stays.
+# A file of this version may lack these tables. A reader that does not know them ignores them.
 _ADDED = """
 CREATE TABLE IF NOT EXISTS details (run INTEGER PRIMARY KEY, failures TEXT);
 CREATE TABLE IF NOT EXISTS directions (series INTEGER PRIMARY KEY, better TEXT);
@@ -149,8 +149,8 @@ class History:
     def standing_failures(self, recipe: str, profile: str, *, whole: bool) -> dict[str, Check | None]:
         """The failures that stand, by their labels. For a `whole` night, they are those of the last whole night.
 
-        Otherwise later partial runs count too, each for the kinds of check that it ran. The first release kept only
-        the labels.
+        Otherwise later partial runs count too, each for the kinds of check that it ran. A failure is None where
+        the history has only its label.
         """
         query = (
             "SELECT runs.failures, details.failures, facts FROM runs LEFT JOIN details ON run = id "

@@ -1,4 +1,4 @@
-"""The points that a running job has logged, each written as it comes, so that they outlast a crash."""
+"""A file to which a running job appends each logged point, so that its curves survive a crash."""
 
 import json
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The code that runs were made with: each text once, under its digest, and without secrets."""
+"""Copies of the source files that runs used, for showing edits. Each is stored by its digest, without secrets."""
 
 import hashlib
 import os

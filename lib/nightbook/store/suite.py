@@ -69,7 +69,7 @@ class Suite:
     def recipes(self) -> list[str]:
         """Notebooks with a parameters cell, a `nightbook.start` or a baseline.
 
-        An unreadable one counts, lest it be passed over.
+        An unreadable notebook counts too, so that a night reports it.
         """
         folder, watched = self.root / "notebooks", set(self.with_baseline())
         names = {path.stem for path in folder.glob("[!.]*.py") if self._is_text_recipe(path)}

@@ -1,1 +1,1 @@
-"""What the verbs do, built from jobs."""
+"""The work behind each command, such as running a night or recording a baseline."""

@@ -1,4 +1,4 @@
-"""From what was asked for to jobs. All that can be refused is refused here, before anything runs."""
+"""Turning a command's request into jobs. A wrong request is refused here, before anything runs."""
 
 import difflib
 import re

@@ -1,4 +1,4 @@
-"""Bare papermill, or plain Python: the notebook runs once from the top, and judges itself."""
+"""The host under bare papermill or plain Python, where the notebook runs once from the top and judges itself."""
 
 from nightbook.api.hosts.base import Host
 from nightbook.checks.verdict import judge

@@ -1,4 +1,4 @@
-"""What a run asks of its host."""
+"""The base class of hosts. A host is what runs the notebook: the runner, JupyterLab, pytest or plain Python."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager

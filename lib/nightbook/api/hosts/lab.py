@@ -1,4 +1,4 @@
-"""JupyterLab, where a person runs cells in any order, interrupts them, and runs them again."""
+"""The host in JupyterLab, where a person runs cells in any order, interrupts them, and runs them again."""
 
 import time
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""The runner: it follows the job through files in its folder, and gives the verdict afterwards."""
+"""The host under `nightbook run`, which follows the job through files in its folder and judges it afterwards."""
 
 from collections.abc import Iterable
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""Curves as a few window means. Single steps are neither independent nor worth storing."""
+"""A curve as the means of a few stretches of steps, called windows. Single steps are too noisy to store."""
 
 import math
 import statistics

@@ -1,4 +1,4 @@
-"""Screen, then confirm: the rule that quality and speed share."""
+"""Deciding whether one number is worse than its baseline. A doubtful value is settled by runs with fresh seeds."""
 
 import statistics
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What must be checked. The baseline decides: a run can add a gate, but can neither drop nor loosen one."""
+"""Which metrics can fail a run. A run can add such a gate, but cannot drop or loosen one that the baseline has."""
 
 from nightbook.store.baseline import Baseline, RunsBaseline, StoredGate
 from nightbook.store.kinds import Kind

@@ -1,4 +1,4 @@
-"""What a baseline cannot see, for the person who records it."""
+"""Warnings, given while a baseline is recorded, about gates that would miss even a large regression."""
 
 from collections.abc import Iterator, Sequence
 

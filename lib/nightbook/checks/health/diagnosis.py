@@ -1,4 +1,4 @@
-"""Health: did the run stay finite, learn, keep its own promises, and report all that it should?"""
+"""The health checks: did the run stay finite, learn, meet its own limits, and report all that it should?"""
 
 import math
 from collections.abc import Iterator

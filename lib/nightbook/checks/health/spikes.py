@@ -1,4 +1,4 @@
-"""A spike of the loss that recovered. It is healthy, and worth a word."""
+"""Finding a spike of the loss from which it recovered. The verdict mentions it, and does not fail the run."""
 
 from typing import NamedTuple
 

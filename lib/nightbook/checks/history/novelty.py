@@ -1,4 +1,4 @@
-"""Whether a failure is the one that is already known. Its name alone does not say: it may have got far worse."""
+"""Whether a failure is new, or the same as on an earlier night. One that has got far worse counts as new."""
 
 import math
 import re

@@ -92,7 +92,7 @@ def _of_wandb(path: Path) -> list[Scalar]:
 
 
 def _wandb_records(path: Path) -> Iterator[bytes]:
-    """The library still has the records' format, but its reader of the file is no longer in Python."""
+    """The wandb package can decode a record, but has no Python code that splits a file into records."""
     with path.open("rb") as file:
         if not file.read(_HEAD).startswith(b":W&B"):
             raise ValueError("it has another header")

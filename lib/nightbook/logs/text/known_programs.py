@@ -1,4 +1,4 @@
-"""What the users of one program's log need, and the general reader should not know."""
+"""The rules that serve only one program's log, such as Paddle's, spaCy's or YOLOv5's."""
 
 import re
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""A whole series in one place: a printed list, or a file of nothing but numbers."""
+"""Reading a series that is written all at once: as a printed list, or as a file of nothing but numbers."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""From a log's bytes, in pieces of any size, to its series and its signs of a crash."""
+"""Scanning a text log, which may arrive in pieces of any size, for its series and for signs of a crash."""
 
 import math
 import re

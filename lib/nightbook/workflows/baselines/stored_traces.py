@@ -1,4 +1,4 @@
-"""Choosing the traces that runs can give a baseline."""
+"""Choosing which replay traces of some runs go into the baseline."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A crontab line that runs a night, and the command that a night runs first."""
+"""The crontab line that runs a night, and running the shell command of `--before` or `--build`."""
 
 import os
 import re

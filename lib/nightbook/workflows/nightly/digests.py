@@ -1,4 +1,4 @@
-"""What each recipe is run from, in short. A resumed night keeps a verdict only if that has not changed."""
+"""A digest of each recipe's code and packages. A resumed night keeps a verdict only if its digest is the same."""
 
 import hashlib
 import os

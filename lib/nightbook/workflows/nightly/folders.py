@@ -1,4 +1,4 @@
-"""The nights' folders: one at a time, the link to the latest, resuming, and pruning."""
+"""The nights' folders: the lock, the link to the latest one, resuming a night, and removing old ones."""
 
 import re
 import shutil

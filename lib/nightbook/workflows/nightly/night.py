@@ -39,7 +39,7 @@ _Judged = tuple[RecipeVerdict, RunRecord | None, Recalled]
 
 
 def begin(request: plan.Request) -> Path:
-    """Make a new night the latest. It is an error until it has ended, so an older green one never stands for it."""
+    """Make a new night the latest. Its reports say `error` until it ends, so that a killed night shows no pass."""
     folder = folders.begin(request)
     _call_off(folder, NOT_BEGUN)
     folders.point_latest_at(folder)
@@ -47,7 +47,7 @@ def begin(request: plan.Request) -> Path:
 
 
 def end_in_error(folder: Path, request: plan.Request, why: str) -> None:
-    """Say in a night's reports why it could not go on. If they cannot be written, none may stand as the latest."""
+    """Say in a night's reports why it could not go on. If they cannot be written, `latest` is removed."""
     try:
         secrets.note(request.parameters)
         _call_off(folder, why)

@@ -1,4 +1,4 @@
-"""Speaking up: a message when a night needs a person, and a heartbeat for a monitor."""
+"""Notifications: a message when a night needs attention, and a heartbeat for a monitor."""
 
 import logging
 import tempfile
@@ -80,7 +80,7 @@ class Notifier:
         return self._send("Nightbook ERROR", why, "failure")
 
     def beat(self) -> list[str]:
-        """A monitor that stays green must mean that all trouble was told."""
+        """Send the heartbeat. It is held back if a notification failed, so that the monitor raises the alarm."""
         if not self._heartbeat:
             return []
         why = "it was held back, since a notification failed" if self._unheard else delivery.beat(self._heartbeat)

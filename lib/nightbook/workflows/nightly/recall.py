@@ -1,4 +1,4 @@
-"""What the history says of tonight's verdicts: which failures are new, since when, and after which edits."""
+"""Comparing tonight's verdicts with the history: which failures are new, since when, and after which edits."""
 
 from dataclasses import dataclass, field
 

@@ -18,7 +18,7 @@ SHORT = 600  # seconds; a longer recipe may need all of the memory
 
 
 def arrange(jobs: Sequence[Job], runner: Runner, *, keeps_times: bool) -> list[Job]:
-    """The jobs as they are to start. Where several run at a time, the longest is first, lest it run alone at the end.
+    """The jobs as they are to start. Where several run at a time, the longest is first, so that all end sooner.
 
     Short recipes share a CPU if nothing depends on their times: no speed baseline, and no series that `keeps_times`.
     """

@@ -1,4 +1,4 @@
-"""One recipe as it runs at a git revision or in a Python environment, and two such sides taking turns."""
+"""Running a recipe on the two sides of a comparison, in turns. A side is a git revision or a Python environment."""
 
 import subprocess
 from collections.abc import Sequence

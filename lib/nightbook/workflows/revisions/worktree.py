@@ -1,4 +1,4 @@
-"""A checkout of our own. It borrows the objects of the user's repository, so nothing of theirs is written to."""
+"""A temporary checkout of a revision. It reads the objects of the user's repository, and never writes there."""
 
 import os
 import shutil
