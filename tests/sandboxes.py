@@ -44,10 +44,10 @@ def step():
 DRIVER = """
 import json, sys
 from pathlib import Path
-from nightbook.api import command, sandboxed
+from nightbook.watch import sandboxed, shell
 with sandboxed.prepared(Path.cwd(), sys.argv[2:]) as sandbox:
     show = lambda data, processes: [sys.stdout.buffer.write(data), sys.stdout.flush()]
-    status, _ = command.execute(sys.argv[1], Path.cwd(), {}, show, sandbox)
+    status, _ = shell.execute(sys.argv[1], Path.cwd(), {}, show, sandbox)
     print(json.dumps({"status": status, **vars(sandboxed.report_of(sandbox))}))
 """
 

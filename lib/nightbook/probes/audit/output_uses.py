@@ -31,7 +31,7 @@ class Flow:
         self._marks[tensor] = self._marks.get(tensor, frozenset()) | {purpose}
 
     def follow(self, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
-        if not self._marked or (name == "__get__" and not isinstance(result, Tensor)):
+        if not self._marked:
             return
         purposes = {one for tensor in tensors_in((args, kwargs)) for one in self._marks.get(tensor, ())}
         made = tensors_in(args[0] if name in _FILLS else result) if purposes else []

@@ -47,7 +47,8 @@ def any_nonzero(tensor: Tensor | None) -> bool:
     if tensor is None:
         return False
     with unobserved():
-        return bool(sample(tensor).any() or _values(tensor).any())
+        values = _values(tensor)
+        return bool((values.numel() > _SAMPLE and sample(tensor).any()) or values.any())
 
 
 def largest(tensor: Tensor) -> float:

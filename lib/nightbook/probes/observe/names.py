@@ -33,7 +33,7 @@ class Names:
             name = ".".join(filter(None, (self._prefixes[model], path)))
             if module not in self.modules:
                 self.modules[module] = self._unique(name or "model")
-            for own, parameter in module.named_parameters(recurse=False) if module not in self._shards else ():
+            for parameter, own in private.own_parameters(module).items() if module not in self._shards else ():
                 if parameter not in self.parameters and not nn.parameter.is_lazy(parameter):
                     self.parameters[parameter] = self._unique(f"{name}.{own}" if name else own)
                     new.append(parameter)
@@ -58,7 +58,7 @@ class Names:
 
     def own_parameters(self, module: nn.Module) -> list[Tensor]:
         """FSDP swaps whole tensors in and out. The parameters are the shards."""
-        own: list[Tensor] = list(module.parameters(recurse=False))
+        own = list(private.own_parameters(module))
         if any(map(private.is_sharded, own)):
             self._shards[module] = own
         return self._shards.get(module, own)

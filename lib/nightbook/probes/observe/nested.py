@@ -10,7 +10,10 @@ from torch import Tensor, nn
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    return [tensor for _, part in _parts(value) for tensor in tensors_in(part)]
+    found = []
+    for _, part in _parts(value):
+        found += [part] if isinstance(part, Tensor) else tensors_in(part)
+    return found
 
 
 def named_tensors(value: Any, path: str = "", *, objects: int = 0) -> Iterator[tuple[str, Tensor]]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from nightbook.probes.observe import fingerprints, patches, private, scaler
 from nightbook.probes.observe.events import Listener
@@ -19,6 +20,7 @@ from nightbook.probes.observe.private import Args, Kwargs, around, unobserved, w
 
 _LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 
+_ATTRIBUTE = ("__get__", "__set__")  # such as reading `shape`, or clearing `grad`
 _SETTING_UP = ("optimizer_made", "schedule_made", "loader_made", "parameter_registered", "state_saved", "state_loaded")
 
 
@@ -46,7 +48,9 @@ class Observer(TorchFunctionMode):
         self._in_model = self._in_backward = self._begun = self._given = False
         self._stepping = 0
         self._scale = 1.0
-        self._before: dict[Tensor, Tensor] = {}
+        self._before: dict[Tensor, Any] = {}
+        self._moved = WeakTensorKeyDictionary()
+        self._during_step = ExitStack()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -64,6 +68,7 @@ class Observer(TorchFunctionMode):
                 register_optimizer_step_pre_hook(self._before_step),
                 register_optimizer_step_post_hook(self._after_step),
                 self,
+                self._during_step,
             ):
                 hooks.enter_context(hook)
             yield
@@ -92,18 +97,25 @@ class Observer(TorchFunctionMode):
         with mock.patch.multiple(self, listeners=list(listeners), **aside), self if listeners else nullcontext():
             yield
 
-    def has_moved(self, parameter: Tensor, before: Tensor) -> bool:
-        with unobserved():
-            return not torch.equal(self._kept(parameter) if self._light else parameter, before)
+    def has_moved(self, parameter: Tensor, before: Any) -> bool:
+        """A light observer says yes for all steps of an optimizer after the first in which the parameter moved."""
+        if not self._light:
+            with unobserved():
+                return not torch.equal(parameter, before)
+        if moved := before is None or fingerprints.checksum(parameter) != before:
+            self._moved[parameter] = True
+        return moved
 
     def look_for_step_by_hand(self) -> None:
         if self._by_hand and any(self.has_moved(*pair) for pair in self._before.items()):
             self._end_step()
 
-    def _kept(self, parameter: Tensor) -> Tensor:
-        value = parameter if self._light else whole(parameter)
+    def _kept(self, parameter: Tensor) -> Any:
+        if self._light:
+            return None if parameter in self._moved and not self._by_hand else fingerprints.checksum(parameter)
+        value = whole(parameter)
         with unobserved():
-            return torch.tensor(fingerprints.checksum(value), device="cpu") if self._light else value.clone()
+            return value.clone()
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -115,6 +127,8 @@ class Observer(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name == "clone" and args and not (self._in_model or self._stepping):
             self._tell("cloned", args[0], result)
+        if name in _ATTRIBUTE and not isinstance(result, Tensor):
+            return result
         if self._light and not (self._telling or (self._stepping and self._given)):
             self._tell("function_returned", name, args, kwargs, result)
         return result
@@ -123,9 +137,12 @@ class Observer(TorchFunctionMode):
         return self._light and private.in_transform()
 
     def _tell(self, event: str, *details: Any) -> None:
+        if not self._hearers(event):
+            return
         outer, self._telling = self._telling, True
         try:
-            self._announce(event, *details)
+            with private.stepped_aside(self):  # from the listeners' own calls of torch
+                self._announce(event, *details)
         finally:
             self._telling = outer
 
@@ -224,18 +241,23 @@ class Observer(TorchFunctionMode):
         self.optimizers.add(optimizer)  # it may have been made before
         self._begin_step()
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._before = {parameter: self._kept(parameter) for parameter in parameters if self._watching}
+        with private.stepped_aside(self):
+            self._before = {parameter: self._kept(parameter) for parameter in parameters if self._watching}
         self._given = False
 
         def give() -> None:
             self._given = True
             self._tell("gradients_given", optimizer, parameters)
 
-        return private.once_gradients_exist(give, args, kwargs)
+        with_closure = private.once_gradients_exist(give, args, kwargs)
+        if self._light and not with_closure:  # an optimizer calls torch many times for each tensor
+            self._during_step.enter_context(private.stepped_aside(self))
+        return with_closure
 
     def _after_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         self._stepping -= 1
         if not self._stepping:
+            self._during_step.close()
             self._end_step()
 
     def _end_step(self) -> None:

@@ -4,11 +4,12 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import keystr, tree_leaves, tree_map_only, tree_map_with_path
 from torch.utils.data import DataLoader
@@ -104,6 +105,15 @@ def inside(module: torch.nn.Module) -> torch.nn.Module:
         if name in module._modules:
             return inside(getattr(module, name))
     return module
+
+
+def own_parameters(module: torch.nn.Module) -> dict[torch.Tensor, str]:
+    """With their names. `named_parameters(recurse=False)` takes ten times as long."""
+    own: dict[torch.Tensor, str] = {}
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            own.setdefault(parameter, name)
+    return own
 
 
 def persistent_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
@@ -242,6 +252,11 @@ def around_attention(handle: Callable[[Callable[..., Any], Kwargs], Any]) -> Ite
         for key in ("AutogradCPU", "AutogradCUDA"):
             library.impl(operator, lambda *args, **kwargs: handle(real, arguments(operator, args, kwargs)), key)
         yield
+
+
+def stepped_aside(mode: TorchFunctionMode) -> AbstractContextManager[Any]:
+    """While it is entered, torch's functions do not pass through `mode`, if that is the innermost."""
+    return _pop_mode_temporarily() if _get_current_function_mode() is mode else nullcontext()
 
 
 @contextmanager

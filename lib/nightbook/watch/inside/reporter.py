@@ -36,7 +36,7 @@ class Reporter(Listener):
         self._observer = Observer(light=not kind.FLOAT64, first_step=order.first_step)
         self.probe = kind(self._observer, **order.settings)
         self._observer.listeners += [self.probe, self]
-        self._began = 0.0
+        self._began, self._reporting = 0.0, False
         self._ranks, self._last_step, self._passes = (0, 1), order.first_step + order.steps, 0
         self._last_calls: Counter[nn.Module] = Counter()
         self._owed_by = 0  # the process that owes a report. A fork has a copy of all this, and may never train
@@ -102,10 +102,11 @@ class Reporter(Listener):
         return "in float64" if self.probe.FLOAT64 else f"under the {self._order.probe}"
 
     def _report(self, **more: Any) -> None:
+        self._reporting = True
         self.probe.close()
-        self._owed_by = 0
         loaded = {"python": platform.python_version(), **packages.loaded()}
         self._tell(report=self.probe.report(), packages=loaded, **more)
+        self._owed_by, self._reporting = 0, False
 
     def _tell(self, **news: Any) -> None:
         rank, ranks = self._ranks
@@ -122,7 +123,11 @@ class Reporter(Listener):
         """A pool of processes ends its workers with SIGTERM."""
         is_worker = multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
         if is_worker and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
+            signal.signal(signal.SIGTERM, self._terminated)
+
+    def _terminated(self, number: int, frame: object) -> None:
+        if not self._reporting:  # else it is ending already
+            os._exit(128 + number)
 
 
 def _is_running(pid: int) -> bool:
