@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from nightbook.sandbox import linux
+from nightbook.sandbox import caches, linux
 from nightbook.sandbox.plan import Sandbox, inside
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
@@ -34,8 +34,10 @@ def enter(sandbox: Sandbox, home: str, named: Iterable[str]) -> None:
     _mount("none", "/", "", _RECURSIVE | _PRIVATE)
     view = _View(os.path.join(sandbox.scratch, "layers"), likely)
     view.cover("/")
-    for entry in os.listdir(_SHARED_MEMORY) if os.path.isdir(_SHARED_MEMORY) else ():
-        view.cover_in_shared_memory(os.path.join(_SHARED_MEMORY, entry))
+    # New shared memory must be real, for loaders and GPUs. But people also keep data sets there.
+    for folder in filter(os.path.isdir, (_SHARED_MEMORY, caches.home())):
+        if not inside(os.path.realpath(os.path.expanduser("~")), folder) and folder != home:
+            view.cover_entries(folder)
     if any(inside(home, folder) for folder in view.frozen):
         raise OSError(f"No overlay can lie on {home}.")
     for path in _sockets():
@@ -120,11 +122,13 @@ class _View:
         else:
             self._freeze(path)
 
-    def cover_in_shared_memory(self, path: str) -> None:
-        """New shared memory must be real, for loaders and GPUs. But people also keep data sets there."""
-        with suppress(FileNotFoundError):
-            if not os.path.islink(path):
-                (self.cover if os.path.isdir(path) else self._freeze)(path)
+    def cover_entries(self, folder: str) -> None:
+        """What is made directly in `folder` is real, and what was there before is protected."""
+        self.let_through(folder)
+        for entry in list(os.scandir(folder)):
+            with suppress(FileNotFoundError):
+                if not entry.is_symlink():
+                    (self.cover if entry.is_dir() else self._freeze)(entry.path)
 
     def _overlay(self, path: str) -> bool:
         """In a user namespace, it is refused for a folder with mounts below it."""

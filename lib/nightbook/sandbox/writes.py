@@ -154,7 +154,7 @@ class Writes:
             os.umask(_umask(call.pid))
             result = linux.call("syscall", seccomp.NUMBERS[call.name], *arguments)
             for path in filter(os.path.lexists, outside):
-                self._adopt(path, with_contents=call.name.startswith("rename"))
+                self._adopt(path, from_inside=paths[0] not in outside)
             if flags:
                 with open(result, "rb", buffering=0):
                     call.answer_with(result, flags)
@@ -163,12 +163,12 @@ class Writes:
         except OSError as error:
             call.answer(error.errno or errno.EIO)
 
-    def _adopt(self, path: str, *, with_contents: bool) -> None:
-        contents = os.walk(path) if with_contents and not os.path.islink(path) else ()
-        below = (os.path.join(parent, name) for parent, folders, files in contents for name in (*folders, *files))
-        for made in (path, *below):
-            self._made[made] = None
-            self._own.add(linux.identity(made))
+    def _adopt(self, path: str, *, from_inside: bool) -> None:
+        """A folder that was outside all along may have been given another program's files."""
+        contents = () if os.path.islink(path) else os.walk(path)
+        below = [os.path.join(parent, name) for parent, folders, files in contents for name in (*folders, *files)]
+        self._made |= dict.fromkeys([path, *below])
+        self._own.update(map(linux.identity, [path, *below] if from_inside else [path]))
 
     def _is_own(self, path: str) -> bool:
         return os.path.lexists(path) and linux.identity(path) in self._own
