@@ -1,9 +1,11 @@
+import multiprocessing
 import os
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
+import warm
 from auditing import bare_run
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
@@ -17,10 +19,32 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and so would ours
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cold: starts new Pythons, and no forks of warm ones (see warm/)")
+    config.addinivalue_line("markers", "long: starts before the others, so that no worker is left with it at the end")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("NIGHTBOOK_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.delenv("NIGHTBOOK_SUITE", raising=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_servers():
+    with warm.serving() as folder:
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def _warm_pythons(request, monkeypatch, warm_servers):
+    monkeypatch.setenv("PYTHONPATH", f"{warm_servers}/site", prepend=os.pathsep)
+    if not request.node.get_closest_marker("cold"):
+        monkeypatch.setenv(warm.SERVERS, warm_servers)
 
 
 @pytest.fixture
@@ -44,7 +68,10 @@ def real_data():
 
 @pytest.fixture
 def run(tmp_path):
-    return bare_run(tmp_path)
+    yield bare_run(tmp_path)
+    for worker in multiprocessing.active_children():  # of a loader. Collecting its iterator would wait 5 s for each
+        worker.terminate()
+        worker.join()
 
 
 @pytest.fixture

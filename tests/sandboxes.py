@@ -14,6 +14,7 @@ from pathlib import Path
 import machines
 import psutil
 import pytest
+import warm
 from support import BIN, NIGHTBOOK
 
 from nightbook.sandbox import landlock, scratch
@@ -85,7 +86,11 @@ class Machine:
         for path in (self.project, self.home, self.temporary):
             path.mkdir(parents=True)
         kept = {name: value for name, value in os.environ.items() if "CACHE" not in name and name != "HF_HOME"}
-        self.environment = kept | {"HOME": str(self.home), "TMPDIR": str(self.temporary), "FILES": str(self.files)}
+        self.environment = warm.cold(kept) | {
+            "HOME": str(self.home),
+            "TMPDIR": str(self.temporary),
+            "FILES": str(self.files),
+        }
         self.environment["PATH"] = f"{BIN}:{os.defpath}"
 
     def put(self, name, content="the only copy"):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import nbformat
 import psutil
+import warm
 
 from nightbook.checks.gates import required
 from nightbook.machine.facts import Environment
@@ -63,14 +64,18 @@ class Project:
         return path
 
     def start(self, *arguments, env=None):
-        command, env = [*NIGHTBOOK, *map(str, arguments)], os.environ | (env or {})
+        """A command whose processes are all new ones, to be signalled and counted."""
+        return self._start(arguments, warm.cold(environment_with(env or {})))
+
+    def _start(self, arguments, env):
+        command = [*NIGHTBOOK, *map(str, arguments)]
         return subprocess.Popen(
             command, cwd=self.root, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
 
     def __call__(self, *arguments, code=0, env=None):
         """The output of a command that must exit with `code`."""
-        process = self.start(*arguments, env=env)
+        process = self._start(arguments, environment_with(env or {}))
         output = process.communicate(timeout=600)[0]
         assert process.returncode == code, output
         assert "Traceback (most recent" not in output, output
@@ -90,6 +95,12 @@ class Project:
 
     def cells(self, name):
         return json.loads((self.latest / name / "notebook.ipynb").read_text())["cells"]
+
+
+def environment_with(variables):
+    """A PYTHONPATH among `variables` goes in front of the tests' own."""
+    paths = [found["PYTHONPATH"] for found in (variables, os.environ) if found.get("PYTHONPATH")]
+    return os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def record(seed=0, loss=None, kind="quality", better="lower", **metrics):

@@ -33,6 +33,7 @@ def assert_clean_error(project, words):
     assert not alive(pids_in(project.root / "pids"))
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -49,10 +50,11 @@ def test_a_kernel_that_breaks(project, fault, words):
     assert ("in string_at" in (project.latest / "toy" / "kernel.log").read_text()) == (words == "SIGSEGV")
 
 
+@pytest.mark.cold
 def test_one_deadline_covers_all_cells(project):
-    project.recipe("toy", SPAWN, CURVE, *["time.sleep(5)"] * 60, parameters="deadline = 20")
+    project.recipe("toy", SPAWN, CURVE, *["time.sleep(5)"] * 60, parameters="deadline = 12")
     project("run", code=3)
-    assert_clean_error(project, "timed out after 20 s")
+    assert_clean_error(project, "timed out after 12 s")
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])

@@ -179,6 +179,7 @@ def test_the_report_shows_what_jupyter_shows_and_stands_by_itself(project, page,
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 23, 28)")
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize("ending", ["time.sleep(600)", "os.kill(os.getpid(), signal.SIGSEGV)"])
 def test_a_timeout_or_a_dead_kernel_marks_its_cell_and_shows_the_stack(project, ending):
     project.recipe("toy", f"def stuck():\n    {ending}", "stuck()")

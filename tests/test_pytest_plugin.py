@@ -117,6 +117,7 @@ def test_a_test_that_checks_nothing_or_less_than_its_baseline_fails(tests):
     assert "did not report error" in run("-k", "gate", DROP="1", code=1)
 
 
+@pytest.mark.cold
 def test_where_it_is_not_used_it_loads_and_writes_nothing(tests, tmp_path):
     tests(
         """
