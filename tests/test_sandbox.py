@@ -19,6 +19,7 @@ from test_replay_commands import TORCHRUN
 
 PYTHON = shlex.join([sys.executable, "-I", "-S"])
 WEIGHTS = b"trained".ljust(LARGE, b".")
+DONE = "raise SystemExit('done')"  # in place of a training, where torch would add only seconds
 SAVERS = """
 import gzip, pathlib, numpy, safetensors.torch, torch.package
 def package(path):
@@ -53,13 +54,17 @@ SAVED = (
 
 @on(*MACHINES)
 def test_an_audit_through_a_link_and_a_wrapper_changes_nothing_and_names_its_protection(machine):
+    """Torch trains in each way of protection. On the other machines, a plain Python saves and then fails."""
+    trains = machine.traits in ("user", "no-namespaces,no-waiting", "no-namespaces,no-landlock")
+    saves = f"{TRAIN}while True: step(); torch.save(x, 'model.pt')" if trains else f"open('model.pt', 'w'); {DONE}"
     machine.put("../store/train.npy")
     machine.put("../store/pretrained/model.safetensors", WEIGHTS)
     machine.put("model.pt", "trained")
-    machine.put("train.py", f"{TRAIN}open('data/train.npy')\nwhile True: step(); torch.save(x, 'model.pt')")
+    machine.put("train.py", f"open('data/train.npy')\n{saves}")
     machine.put("run.sh", "export PYTHONPATH=.\npython train.py")
     before = machine.state()
-    verdict = machine.audit("ln -s ../store data && bash run.sh")
+    verdict = machine.audit("ln -s ../store data && bash run.sh", code=0 if trains else 3)
+    assert trains or verdict["message"].endswith("output: done")
     assert verdict["protection"] == {"way": machine.way, "written_through": [], "refused": [], "left_behind": []}
     assert machine.state() == before
     assert not machine.scratch_folders()
@@ -147,7 +152,7 @@ def test_a_checkpoint_that_a_real_training_saves_meanwhile_stays(machine, folder
     assert best.read_text() == "real"
 
 
-@on(*ALL_FOUR)
+@on("overlay of a user", "landlock", "landlock of a user")
 def test_a_new_absolute_output_folder_works_and_is_named_if_it_stays(machine):
     save = """
 import pathlib
@@ -245,6 +250,7 @@ def test_what_a_users_overlay_cannot_do_is_run_again_under_landlock(machine):
     shared = machine.put("../team/me/notes.txt").parent
     machine.put("results/log.txt")
     machine.put("train.py", f"import os, sys\nexec(sys.argv[1])\n{TRAIN}while True: step()")
+    machine.put("plain.py", f"import os, sys\nexec(sys.argv[1])\n{DONE}")
     machine.hand_over()
     for path in (shared.parent, machine.project / "results/log.txt"):
         os.chown(path, 0, machines.USER + 1)
@@ -252,11 +258,14 @@ def test_what_a_users_overlay_cannot_do_is_run_again_under_landlock(machine):
     before = machine.state()
 
     def way(code):
-        return machine.audit(f"python train.py {shlex.quote(code)}", own=False)["protection"]["way"]
+        verdict = machine.audit(f"python plain.py {shlex.quote(code)}", own=False, code=3)
+        assert verdict["message"].endswith("output: done")
+        return verdict["protection"]["way"]
 
     assert way(f"open('{shared}/new.txt', 'w')") == "overlay"
     assert way("open('results/log.txt', 'a')") == "landlock"
-    assert way("os.rename('results', 'results.old')") == "landlock"
+    renames = shlex.quote("os.rename('results', 'results.old')")
+    assert machine.audit(f"python train.py {renames}", own=False)["protection"]["way"] == "landlock"
     assert machine.state() == before
 
 

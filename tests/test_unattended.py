@@ -126,13 +126,15 @@ def test_both_jobs_run_under_debians_cron(tmp_path):
     assert "--device cpu" in line or "--device cuda" in line
     papermill = f"cd {bare.root} && PATH={BIN}:$PATH papermill"
     papermill += " notebooks/toy.ipynb out.ipynb >out.log 2>&1 || (cat out.log; false)"
-    project.write(
+    project.write("as-printed", f"{line}\n")
+    assert line.startswith("* * * * * ")
+    project.write(  # cron has taken the line as it was printed. Now it need not wait for the next minute
         "crontab",
-        f"{line} >{tmp_path}/said 2>&1; echo $? >{tmp_path}/a\n"
-        f"* * * * * ({papermill}) >{tmp_path}/said-bare 2>&1; echo $? >{tmp_path}/b\n",
+        f"@reboot {line.removeprefix('* * * * * ')} >{tmp_path}/said 2>&1; echo $? >{tmp_path}/a\n"
+        f"@reboot ({papermill}) >{tmp_path}/said-bare 2>&1; echo $? >{tmp_path}/b\n",
     )
     private = "for place in /run /etc/cron.d /var/spool/cron/crontabs; do mount -t tmpfs none $place; done"
-    script = f"{private}; mount --bind /dev/null /etc/crontab; crontab crontab && exec {cron} -f"
+    script = f"{private}; mount --bind /dev/null /etc/crontab; crontab as-printed; crontab crontab && exec {cron} -f"
     with subprocess.Popen(["unshare", "-m", "sh", "-ec", script], cwd=project.root) as daemon:
         try:
             wait_for(lambda: all((tmp_path / name).exists() and (tmp_path / name).read_text() for name in "ab"), 150)

@@ -117,7 +117,7 @@ def test_no_process_outlives_us_and_no_shell_goes_on(machine, signals):
 
 def test_the_next_run_removes_a_scratch_folder_whose_keeper_was_killed_too(machine):
     with machine.start(sys.executable, "-c", DRIVER, "echo began; exec sleep 999") as process:
-        process.stdout.readline()
+        assert process.stdout.readline() == "began\n"  # else it would stay stopped, and be waited for without end
         process.send_signal(signal.SIGSTOP)
         (keeper,) = psutil.Process(process.pid).children()
         keeper.kill(), process.kill()
