@@ -22,6 +22,12 @@ from nightbook.probes.audit.rules.loss import Losses
 BUGS = ROOT / "benchmarks" / "bugs"
 
 
+def line_named_in(message, folder):
+    """The code at the place that a finding gives."""
+    file, number = re.search(r"(\w+\.py):(\d+)\)", message).groups()
+    return (folder / file).read_text().splitlines()[int(number) - 1]
+
+
 class Model(nn.Module):
     def __init__(self, bug):
         super().__init__()
@@ -94,34 +100,35 @@ def train(bug=""):
                 model(tokens[:, :-1]).argmax(-1)
 
 
+# For each bug: the one finding, and code of the line that it points at.
 FAULTS = {
-    "replaced": "fail weights: qkv.weight.* in no optimizer.*no longer uses",
-    "detached": "fail weights: norm.weight.* cut off from autograd",
-    "result dropped": "suspect weights: norm.weight.* though its layer runs",
-    "bfloat16": "fail weights: norm.weight.* bfloat16 rounds",
-    "no step": "fail weights: the training.* 6 backward passes, and no step",
-    "cleared too early": "fail weights: the optimizer.* cleared at each step",
-    "untied": "fail tying: head.weight.* tied to embed.weight",
-    "never cleared": "fail gradients: .*earlier step",
-    "clipped while scaled": "fail clipping: .*loss scale",
-    "each piece clipped": "fail clipping: .*not yet whole",
-    "generator used up": "fail clipping: .*no tensors",
-    "scaler passed over": "fail clipping: .*passed over",
-    "new masks": "fail checkpointing: drop",
-    "evaluated in train mode": "fail modes: model.* evaluated in train mode",
-    "never in train mode": "suspect modes: model.* trains in eval mode",
-    "attention drops out": "fail evaluation: model.* draws dropout",
-    "dropout made in forward": "fail evaluation: Dropout.*registered",
-    "statistic learns in evaluation": "fail evaluation: model.mean",
-    "mask off by one": "fail causality: model",
-    "not shifted": "suspect causality: .*just read",
-    "shifted twice": "suspect causality: .*after the next",
-    "softmax twice": "fail loss: cross_entropy.* probabilities",
-    "over the batch": "fail loss: cross_entropy.* over the batch",
-    "raw scores": "fail loss: nll_loss.* raw scores",
-    "penalty on data": "fail loss: the loss.* cut off from autograd",
-    "cosine in epochs": "suspect schedule: .*T_max",
-    "optimizer rebuilt": "fail schedule: .*makes no step",
+    "replaced": ("fail weights: qkv.weight.* in no optimizer.*no longer uses", "optim.AdamW(weights"),
+    "detached": ("fail weights: norm.weight.* cut off from autograd", "normed.detach()"),
+    "result dropped": ("suspect weights: norm.weight.* though its layer runs", "self.norm(x)"),
+    "bfloat16": ("fail weights: norm.weight.* bfloat16 rounds", "scaler.step("),
+    "no step": ("fail weights: the training.* 6 backward passes, and no step", ".backward()"),
+    "cleared too early": ("fail weights: the optimizer.* cleared at each step", "scaler.step("),
+    "untied": ("fail tying: head.weight.* tied to embed.weight", "self.head.weight ="),
+    "never cleared": ("fail gradients: .*earlier step", ".backward()"),
+    "clipped while scaled": ("fail clipping: .*loss scale", "clip_grad_norm_"),
+    "each piece clipped": ("fail clipping: .*not yet whole", "clip_grad_value_"),
+    "generator used up": ("fail clipping: .*no tensors", "clip_grad_norm_"),
+    "scaler passed over": ("fail clipping: .*passed over", "optimizer.step()"),
+    "new masks": ("fail checkpointing: drop", "self.drop("),
+    "evaluated in train mode": ("fail modes: model.* evaluated in train mode", ".argmax(-1)"),
+    "never in train mode": ("suspect modes: model.* trains in eval mode", "logits = model("),
+    "attention drops out": ("fail evaluation: model.* draws dropout", "dot_product_attention"),
+    "dropout made in forward": ("fail evaluation: Dropout.*registered", "nn.Dropout(0.1)"),
+    "statistic learns in evaluation": ("fail evaluation: model.mean", "model(torch.zeros("),
+    "mask off by one": ("fail causality: model", "F.cross_entropy"),
+    "not shifted": ("suspect causality: .*just read", "F.cross_entropy"),
+    "shifted twice": ("suspect causality: .*after the next", "F.cross_entropy"),
+    "softmax twice": ("fail loss: cross_entropy.* probabilities", "F.cross_entropy"),
+    "over the batch": ("fail loss: cross_entropy.* over the batch", "F.cross_entropy"),
+    "raw scores": ("fail loss: nll_loss.* raw scores", "F.nll_loss"),
+    "penalty on data": ("fail loss: the loss.* cut off from autograd", "weight.data"),
+    "cosine in epochs": ("suspect schedule: .*T_max", "CosineAnnealingLR("),
+    "optimizer rebuilt": ("fail schedule: .*makes no step", "CosineAnnealingLR("),
 }
 
 
@@ -135,10 +142,11 @@ def test_the_right_version_passes_each_rule_that_applies_and_is_stopped(run):
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler", "ignore:`parameters` is an empty")
 @pytest.mark.parametrize("bug", FAULTS)
-def test_a_bug_is_named_first_with_its_line(run, bug):
+def test_a_bug_is_named_alone_with_its_line(run, bug):
     run.audit(train, bug)
-    assert re.match(FAULTS[bug], said(run)[0]), said(run)
-    assert re.search(r"test_audit\.py:\d+\)", said(run)[0])
+    (pattern, code), (line,) = FAULTS[bug], said(run)
+    assert re.match(pattern, line), line
+    assert code in line_named_in(line, ROOT / "tests")
 
 
 class Noisy(Dataset):
@@ -236,6 +244,37 @@ def test_right_but_unusual_code_passes(run, name):
     assert "audit: weights" in run.record.findings
 
 
+# For each program of `BUGS`: the checks that fail, with their words and the code that they point at.
+REPORTED = {
+    "attention_across_batch": {"independence: rows of a batch": ("16 of the 16 kept outputs depend", None)},
+    "autocast_around_loop": {"audit: autocast: autocast": ("keeps its casts", "model(x)")},
+    "best_weights_aliased": {"audit: restoring: load_state_dict": ("restores nothing", "load_state_dict(best_state)")},
+    "checkpoint_after_frozen_layer": {
+        "audit: weights: body.0.weight": ("no gradient inside a checkpoint", "checkpoint(self.body"),
+        "same: checkpointing": ("at step 0, the gradient of body.0.weight", None),
+    },
+    "clip_after_step": {"audit: clipping: clipping": ("the step is not clipped", "clip_grad_norm_")},
+    "dataset_normalized_in_place": {"audit: data: Readings.x": ("changed in place", "in batches")},
+    "gather_drops_gradients": {"same: ranks": ("at step 0, the gradient of 0.weight is 19% smaller", None)},
+    "layers_in_plain_list": {"audit: weights: Sequential.0.weight": ("not registered in the model", "optim.Adam(")},
+    "left_in_eval_mode": {"audit: modes: model": ("trains in eval mode", "model(x)")},
+    "lenient_load_matches_nothing": {"audit: restoring: load_state_dict": ("loads nothing", "strict=False")},
+    "loss_broadcasts": {"audit: loss: the loss": ("joins shapes [16, 1] and [16]", "prediction - y")},
+    "one_cycle_stepped_per_epoch": {"audit: schedule: OneCycleLR": ("stepped 5 times in 20", "OneCycleLR(")},
+    "packed_documents_mix": {"independence: documents": ("512 of the 512 kept outputs depend", None)},
+    "penalty_detached": {"audit: loss: the loss": ("a term that is cut off from autograd", "code.detach()")},
+    "resume_loses_moments": {"same: resuming": ("at step 12, the update of 0.weight", None)},
+    "sampler_epoch_not_set": {"audit: data: the loader": ("the same order in each epoch", "in batches")},
+    "softmax_before_cross_entropy": {"audit: loss: cross_entropy": ("is given probabilities", "F.cross_entropy(")},
+    "stream_not_sharded": {"audit: data: the loader": ("the same batches from each of its workers", "in batches")},
+    "validation_in_train_mode": {"audit: modes: model": ("is evaluated in train mode", "history.append(")},
+    "zero_grad_inside_accumulation": {
+        "audit: gradients: the backward pass": ("only its last gradient is kept", "loss.backward()"),
+        "same: accumulation": ("at step 0, the gradient of 0.weight", None),
+    },
+}
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("bug", [False, True])
 @pytest.mark.parametrize("name", sorted(path.stem for path in BUGS.glob("[a-z]*.py")))
@@ -244,7 +283,12 @@ def test_a_publicly_reported_bug_is_found_and_its_fix_passes(run, monkeypatch, n
     program = import_module(name)
     run.audit(program.train, bug, steps=30)
     getattr(program, "check", lambda *_: None)(run, bug)
-    assert {line.split()[0] for line in said(run)} == ({"fail"} if bug else set())
+    expected = REPORTED[name] if bug else {}
+    found = {label: finding for label, finding in run.record.findings.items() if finding.outcome != "pass"}
+    assert {label: finding.outcome for label, finding in found.items()} == dict.fromkeys(expected, "fail"), said(run)
+    for label, (words, code) in expected.items():
+        assert words in found[label].message
+        assert code is None or code in line_named_in(found[label].message, BUGS)
 
 
 @pytest.mark.parametrize("name", ["weights", "qkv", "weights: qkv.*"])

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 
+import pytest
 import typer
 from support import BIN, ROOT
 
@@ -15,17 +16,21 @@ from nightbook.cli import app
 DOCS = ROOT / "docs"
 
 
-def without_numbers(text):
-    return re.sub(r"\d+|\s", "", text)
+def unwrapped(text):
+    """Lines break where the terminal's width and the length of a path make them."""
+    return " ".join(text.split())
 
 
 def last_summary(folder):
     return "".join(path.read_text() for path in folder.glob("runs/latest/summary.json"))
 
 
-def follow_the_tutorial(folder, programs=BIN, seeds=10):
-    """Save its files and run its commands. Their output must have the lines that it shows, but for the numbers."""
-    env, said = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}, ""
+def follow_the_tutorial(folder):
+    """Save its files and run its commands. Their output must have the lines that it shows, numbers and all.
+
+    What depends on the machine or the day, the tutorial itself leaves out with three dots.
+    """
+    env, said = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}, ""
     for name, kind, text in re.findall(
         r"(?:`(\S+)`:\n\n)?```(\w+)\n(.*?)```", (DOCS / "tutorial.md").read_text(), re.S
     ):
@@ -33,7 +38,7 @@ def follow_the_tutorial(folder, programs=BIN, seeds=10):
             (folder / name).write_text(text)
         elif kind == "sh":
             done = subprocess.run(
-                ["bash", "-ec", text.replace("record gpt", f"record gpt --runs {seeds}")],
+                ["bash", "-ec", text],
                 cwd=folder,
                 env=env,
                 capture_output=True,
@@ -45,11 +50,12 @@ def follow_the_tutorial(folder, programs=BIN, seeds=10):
             if "machine was busy" in last_summary(folder):  # then speed is rightly skipped
                 text = text.partition("Checked")[0]
             for part in re.split(r"\.\.\.|\n(?! {4})", text):
-                assert without_numbers(part) in without_numbers(said), (part, said)
+                assert unwrapped(part) in unwrapped(said), (part, said)
 
 
+@pytest.mark.long
 def test_the_tutorial(tmp_path):
-    follow_the_tutorial(tmp_path, seeds=5)
+    follow_the_tutorial(tmp_path)
     assert (tmp_path / "train.py").read_text().count("Nightbook") <= 5
 
 

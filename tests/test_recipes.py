@@ -17,6 +17,14 @@ from nightbook.store.record import Curve
 from nightbook.store.summary import Summary
 
 REPLAY = ["health", "replay"]
+# The rules of the audit that apply to each recipe's miniature, and the number of its trainable tensors.
+AUDITS = {
+    "resnet50_fusion": ("loss gradients modes evaluation schedule weights steps", 161),
+    "quant_mobilenet": ("loss gradients modes evaluation schedule weights steps", 83),
+    "fp16_inference": ("loss gradients modes evaluation weights steps", 101),
+    "mobilenet_ssd": ("loss gradients modes evaluation schedule weights steps", 129),
+}
+SAME = {"quant_mobilenet": ["resumed: the gradients and updates of 3 steps are the same, in float64."]}
 
 
 def run_all(out, *arguments, code=0):
@@ -27,10 +35,17 @@ def run_all(out, *arguments, code=0):
     return files.read(out / "latest" / "summary.json", Summary).recipes
 
 
-@pytest.mark.parametrize("recipe", ["resnet50_fusion", "quant_mobilenet", "fp16_inference", "mobilenet_ssd"])
-def test_a_recipe_passes_its_baselines(tmp_path, recipe):
-    (verdict,) = run_all(tmp_path, recipe, "--checks", "replay,parity,quality", "--require", "replay,parity,quality")
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", AUDITS)
+def test_a_recipe_passes_its_baselines_and_its_audit(tmp_path, recipe):
+    kinds = "replay,parity,quality,audit" + (",same" if recipe in SAME else "")
+    (verdict,) = run_all(tmp_path, recipe, "--checks", kinds, "--require", kinds)
     assert not verdict.overrides
+    (rules, tensors), audit = AUDITS[recipe], {check.name: check for check in verdict.checks if check.kind == "audit"}
+    assert {name: check.outcome for name, check in audit.items()} == dict.fromkeys(rules.split(), "pass")
+    assert audit["weights"].message == f"{tensors} trainable tensors got a gradient and moved."
+    assert audit["steps"].message == "3 optimizer steps were watched."
+    assert [check.message for check in verdict.checks if check.kind == "same"] == SAME.get(recipe, [])
     page = tmp_path / "latest" / recipe / "report.html"
     assert page.stat().st_size < 2e6
     assert page.read_text().count("data:image/png") >= 3
@@ -42,6 +57,7 @@ def test_ptb_lm_judges_itself_under_bare_papermill(tmp_path):
     assert subprocess.run(command, cwd=tmp_path, env=env).returncode == 0
     executed = (tmp_path / "out.ipynb").read_text()
     assert "PASSED  Checked health, replay, parity, quality" in executed
+    assert re.search(r"PASSED  Checked [a-z, ]*audit, independence\.", executed)
     assert re.search(r"ptblm\\tlstm_language_model_cudnn_duration_card1\\t\d", executed)
 
 
@@ -113,6 +129,7 @@ def test_a_batch_that_does_not_fit_is_noted_and_the_sweep_goes_on(tmp_path):
     assert {"vgg16_32_batch1_out_of_memory", "vgg16_32_batch2_fp16_ms"} <= found.record.metrics.keys()
 
 
+@pytest.mark.cold
 def test_init_gives_a_suite_whose_copies_of_our_recipes_pass(tmp_path):
     project = Project(tmp_path)
     project.write("notebooks/fp16_inference.ipynb", "mine")
