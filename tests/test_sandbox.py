@@ -140,14 +140,14 @@ def test_a_package_that_it_installs_is_whole_for_it_and_absent_afterwards(machin
 @on(*BOTH)
 @pytest.mark.parametrize("folder", [".", "$FILES"])
 def test_a_checkpoint_that_a_real_training_saves_meanwhile_stays(machine, folder):
-    wait = "echo saved; until [ -e ~/.cache/go ]; do sleep 0.02; done"
+    wait = "echo saved; until [ -e ~/.cache/torch/go ]; do sleep 0.02; done"
     line = f"echo ours > {folder}/best.pt; {wait}; echo ours > {folder}/best.pt; rm {folder}/best.pt"
     best = (machine.project if folder == "." else machine.files) / "best.pt"
     with machine.start(sys.executable, "-c", DRIVER, line) as process:
         assert process.stdout.readline() == "saved\n"
         for _ in range(2):  # the second takes the number of the first inode
             machine.put("draft", "real").replace(best)
-        (machine.home / ".cache/go").touch()
+        (machine.home / ".cache/torch/go").touch()
         process.stdout.read()
     assert best.read_text() == "real"
 
@@ -201,6 +201,13 @@ def test_caches_and_named_folders_are_written_through(machine):
         "files/project/hub",
         "files/project/data/prepared",
     }
+
+
+@on(*ALL_FOUR)
+def test_checkpoints_that_a_project_keeps_among_the_caches_are_protected(machine):
+    kept = [machine.put(machine.home / ".cache" / name) for name in ("chat/checkpoints/model.pt", "model.pt")]
+    machine.shell("echo lost > ~/.cache/chat/checkpoints/model.pt; echo lost > ~/.cache/model.pt; rm -rf ~/.cache")
+    assert [path.read_text() for path in kept] == ["the only copy"] * 2
 
 
 def test_the_working_folder_cannot_be_written_through(project):

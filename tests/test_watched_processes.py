@@ -89,28 +89,28 @@ def test_a_silent_python_that_cannot_be_reached_is_not_waited_for(tmp_path, monk
 @on(*BOTH)
 @pytest.mark.parametrize("launcher", ["docker", "srun"])
 def test_a_launcher_for_a_container_or_another_node_never_starts(machine, launcher):
-    machine.put(f"bin/{launcher}", "#!/bin/sh\ntouch ~/.cache/started").chmod(0o755)
-    machine.put("run.sh", f"PATH=$PWD/bin:$PATH; {launcher} python train.py; touch ~/.cache/went-on")
+    machine.put(f"bin/{launcher}", "#!/bin/sh\ntouch ~/.cache/torch/started").chmod(0o755)
+    machine.put("run.sh", f"PATH=$PWD/bin:$PATH; {launcher} python train.py; touch ~/.cache/torch/went-on")
     message = machine.audit("sh run.sh", code=3)["message"]
     assert f"stopped as it called {launcher}" in message and "in a container or on another node" in message
-    assert not list((machine.home / ".cache").iterdir())
+    assert not list((machine.home / ".cache/torch").iterdir())
 
 
 @on(*BOTH, "old kernel")
 @pytest.mark.parametrize("signals", [["SIGKILL"], ["SIGINT", 0.003, "SIGINT"], ["SIGTERM", 0.03, "SIGINT"]], ids=str)
 def test_no_process_outlives_us_and_no_shell_goes_on(machine, signals):
-    chatter = "(sleep 999 &); while echo on; do sleep 0.001; done; touch ~/.cache/on"
-    machine.put("run.sh", f"env -i FILES=$FILES HOME=$HOME setsid sh -c '{chatter}'; touch ~/.cache/on")
-    line = "touch step0.pt; (sleep 0.2; touch ~/.cache/began) & sh run.sh; touch ~/.cache/on"
+    chatter = "(sleep 999 &); while echo on; do sleep 0.001; done; touch ~/.cache/torch/on"
+    machine.put("run.sh", f"env -i FILES=$FILES HOME=$HOME setsid sh -c '{chatter}'; touch ~/.cache/torch/on")
+    line = "touch step0.pt; (sleep 0.2; touch ~/.cache/torch/began) & sh run.sh; touch ~/.cache/torch/on"
     with machine.start(*NIGHTBOOK, "audit", "--", line, process_group=0) as process:
-        wait_for((machine.home / ".cache/began").exists)
+        wait_for((machine.home / ".cache/torch/began").exists)
         for step in signals:
             os.killpg(process.pid, signal.Signals[step]) if isinstance(step, str) else time.sleep(step)
         process.wait()
         if signals == ["SIGKILL"]:
             wait_for(lambda: not machine.processes(), 20)
         assert not machine.processes()
-    assert not (machine.home / ".cache/on").exists()
+    assert not (machine.home / ".cache/torch/on").exists()
     assert os.listdir(machine.project) == ["run.sh"]
     assert not machine.scratch_folders()
 
