@@ -47,7 +47,7 @@ class Job(Model):
 
     @model_serializer(mode="wrap")
     def _for_another_process(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """The notebook's Python may have the first release, which refuses a kind that it does not know.
+        """The notebook's Python may have an older Nightbook, which refuses a kind that it does not know.
 
         JSON has no tuples, and no keys but text, so the parameters also go as Python.
         """
