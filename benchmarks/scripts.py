@@ -65,6 +65,8 @@ def write_data(root: Path) -> None:
             "pytorch-lightning/Datasets",
         ):
             pixels, labels = random.bytes(count * 784), bytes(random.integers(10, size=count).tolist())
+            if split == "t10k":  # a Siamese network draws two samples of each class
+                labels = bytes(range(10)) * 2 + labels[20:]
             put(f"{folder}/MNIST/raw/{split}-images-idx3-ubyte", struct.pack(">4i", 2051, count, 28, 28) + pixels)
             put(f"{folder}/MNIST/raw/{split}-labels-idx1-ubyte", struct.pack(">2i", 2049, count) + labels)
     for split in ("train", "valid", "test"):

@@ -179,3 +179,20 @@ def test_same_names_the_setting_of_the_very_parameter_that_differs(run):
 
     run.same("decay", partial(fit, 0.0), partial(fit, 0.5))
     assert "weight_decay is 0 in the first, and 0.5 in the second" in said(run)[0]
+
+
+class TrainsItself(nn.Linear):
+    def train(self, good, bad):
+        """As in the forward-forward algorithm."""
+
+
+class StuckInOneMode(nn.Linear):
+    def train(self, mode=True):
+        raise RuntimeError("no modes here")
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(TrainsItself, []), (StuckInOneMode, ["skipped evaluation"])])
+def test_a_rule_that_raises_after_the_last_step_leaves_the_others_their_findings(run, kind, expected):
+    run.audit(lambda: train(3, model=kind(3, 1)))
+    assert [line.partition(": ")[0] for line in said(run)] == expected
+    assert run.record.findings["audit: weights"].outcome == "pass"

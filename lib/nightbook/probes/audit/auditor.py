@@ -50,7 +50,10 @@ class Auditor(Probe):
         self._ranks.look()
         with self._observer.telling_only():
             for rule in self._rules:
-                rule.experiment()
+                try:
+                    rule.experiment()
+                except Exception as error:
+                    rule.failed(error)
 
     def report(self) -> dict[str, Any]:
         """In the shape of `store.probe_reports.AuditReport`."""

@@ -66,7 +66,8 @@ class Evaluation(Rule):
             with suppress(Exception), self.scene.aside(model, self):
                 model.eval()
                 call.forward(model)
-            model.train(modes[model])
+            with suppress(TypeError):  # some models have a `train` of their own that trains them
+                model.train(modes[model])
             for layer, mode in modes.items():
                 layer.training = mode
 
