@@ -16,17 +16,25 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def named_tensors(value: Any, path: str = "", *, objects: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """Each after its place, such as `[logits]`. It looks into other `objects`, such as a cache, to that depth."""
+def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each after its place, such as `[logits]`. Stored traces have these names."""
     if isinstance(value, Tensor):
         yield path, value
-    elif objects and not isinstance(value, Mapping | list | tuple | nn.Module | type):
+    for key, part in _parts(value):
+        yield from named_tensors(part, f"{path}[{key}]")
+
+
+def tensors_in_objects(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    """Also those in a cache, a distribution or the like, to that `depth`. Each place is written as in Python."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif depth and isinstance(value, Mapping | list | tuple):
+        for key, part in _parts(value):
+            yield from tensors_in_objects(part, f"{path}[{key!r}]", depth - 1)
+    elif depth and not isinstance(value, nn.Module | type):
         for name in [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]:
             if not name.startswith("__"):
-                yield from named_tensors(getattr(value, name, None), f"{path}.{name}", objects=objects - 1)
-    else:
-        for key, part in _parts(value):
-            yield from named_tensors(part, f"{path}[{key}]", objects=objects)
+                yield from tensors_in_objects(getattr(value, name, None), f"{path}.{name}", depth - 1)
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:

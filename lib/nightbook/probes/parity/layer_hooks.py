@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nightbook.probes.observe.nested import named_tensors
+from nightbook.probes.observe.nested import tensors_in_objects
 from nightbook.probes.observe.private import Args, Kwargs, around_attention, map_with_paths, unobserved
 from nightbook.probes.parity.near_ties import Decisions
 
@@ -67,7 +67,7 @@ class Taps:
                 if "'" not in path and "." not in path:
                     unnamed.append(path := f"[{len(unnamed)}]" if unnamed else "")
                 return _Tap.apply(leaf, self, f"{name} {path}".strip())
-            for place, tensor in named_tensors(leaf, path, objects=_DEPTH) if objects else ():
+            for place, tensor in tensors_in_objects(leaf, path, _DEPTH) if objects else ():
                 if tensor.is_floating_point():
                     self.note(f"{name} {place}", tensor)
             return leaf
