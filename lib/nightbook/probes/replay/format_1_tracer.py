@@ -4,11 +4,13 @@ It folds a module's outputs into one, sees no keyword input, switches loss scali
 It has hooks of its own, which see less than the observer does.
 """
 
+from __future__ import annotations
+
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +26,9 @@ from nightbook.probes.observe.private import Args, Kwargs, pytree_tensors, uncom
 from nightbook.probes.observe.probe import Probe
 from nightbook.probes.replay.readings import LATER, Book, Reading, read, read_update
 from nightbook.probes.replay.tracer import built_outside
-from nightbook.store.trace import Phase
+
+if TYPE_CHECKING:
+    from nightbook.store.trace import Phase
 
 
 class Format1Tracer(Probe):
