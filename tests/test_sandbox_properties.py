@@ -96,7 +96,8 @@ def test_every_earlier_file_stays_as_it_was_however_the_command_ends(machine, se
     ending = draw.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGSEGV])
     ours = draw.random() < 0.5  # the signal is for Nightbook, and not for the command
     lines.insert(draw.randrange(20, 30), "echo now" if ours else f"kill -{int(ending)} 0")
-    with machine.start(sys.executable, "-c", DRIVER, "\n".join(["ulimit -c 0", *lines, *lines])) as process:
+    last = "sleep 999" if ours else ":"  # so that the signal finds it running, however late it comes
+    with machine.start(sys.executable, "-c", DRIVER, "\n".join(["ulimit -c 0", *lines, *lines, last])) as process:
         said = ""
         while (line := process.stdout.readline()) not in ("now\n", ""):
             said += line
