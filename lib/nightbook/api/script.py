@@ -11,9 +11,8 @@ from nightbook.logs.reading import Reader
 from nightbook.store import secrets
 from nightbook.store.kinds import FURTHER_KINDS
 from nightbook.store.record import Better
-from nightbook.watch import auditing
+from nightbook.watch import auditing, replaying
 from nightbook.watch.command import Command
-from nightbook.watch.replaying import Replay
 from nightbook.watch.sandboxed import Folders
 from nightbook.watch.shell import execute, filled, last_words
 
@@ -22,7 +21,7 @@ MIN_GATED_SECONDS = 1.0
 _MAX_SHOWN = 2**20  # bytes of output that the notebook keeps
 
 
-def replay_script(run: Run, command: str, *, steps: int = 4, write_through: Folders = ()) -> None:
+def replay_script(run: Run, command: str, *, steps: int = replaying.STEPS, write_through: Folders = ()) -> None:
     """Trace the first `steps` optimizer steps of the shell `command` in float64. Call it before `run_script`.
 
     The command is filled in as there, with seed 0. It runs in a sandbox, and is then stopped. It changes no file,
@@ -30,7 +29,7 @@ def replay_script(run: Run, command: str, *, steps: int = 4, write_through: Fold
     """
     _begin(run, command)
     if "replay" in run.record.kinds:
-        run.adopt_replay(Replay(_watched(run, command, REPLAY_FILE, write_through), steps))
+        run.adopt_replay(replaying.Replay(_watched(run, command, REPLAY_FILE, write_through), steps))
 
 
 def audit_script(

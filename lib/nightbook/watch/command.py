@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -74,8 +73,7 @@ class Command(Training):
         self.line, self._home, self._device, self._output, self._note = line, home, device, output, note
         self._through, self._ways = sandboxed.exempted(write_through, home), WAYS
 
-    def watch(self, probe: str, steps: int, *, first_step: int = 0, stop: bool = True, **settings: Any) -> list[News]:
-        order = Order("", os.getpid(), probe, steps, first_step, stop, settings)
+    def _carry_out(self, order: Order) -> list[News]:
         ending = self._run(order)
         if problem := next((news["problem"] for news in ending.heard if news.get("problem")), ""):
             raise Unreplayable(problem)
@@ -83,7 +81,7 @@ class Command(Training):
             return ending.heard
         if not ending.heard or ending.report.refused:
             raise ending.error()
-        if (as_written := self._run(replace(order, probe="none", settings={}))).status:
+        if (as_written := self._run(order.as_written())).status:
             raise as_written.error()
         failure = next((news["failure"] for news in ending.heard if news.get("failure")), "")
         how = next((news["how"] for news in ending.heard if "how" in news), "when it is watched")

@@ -79,11 +79,10 @@ class Function(Training):
     diverted: Callable[[Callable[[dict[str, Any]], None]], AbstractContextManager[Any]] = nullcontext
     noun = "function"
 
-    def watch(self, probe: str, steps: int, *, first_step: int = 0, stop: bool = True, **settings: Any) -> list[News]:
-        order = Order("", os.getpid(), probe, steps, first_step, stop, settings)
+    def _carry_out(self, order: Order) -> list[News]:
         heard, failure = self._run(order)
         if failure:  # if it fails as it is written too, the fault is its own, and so is the traceback
-            self._run(replace(order, probe="none", settings={}))
+            self._run(order.as_written())
             raise Unreplayable(failure)
         return heard
 

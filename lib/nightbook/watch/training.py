@@ -1,9 +1,10 @@
 """A training that a probe can watch, and what its processes tell."""
 
+import os
 from typing import Any
 
 from nightbook.errors import Unreplayable
-from nightbook.watch.inside.channel import News
+from nightbook.watch.inside.channel import News, Order
 
 
 class Training:
@@ -14,6 +15,10 @@ class Training:
 
         A training that fails by itself raises its own error; one that only fails under the probe, `Unreplayable`.
         """
+        return self._carry_out(Order("", os.getpid(), probe, steps, first_step, stop, settings))
+
+    def _carry_out(self, order: Order) -> list[News]:
+        """Each run gives the order a fresh folder."""
         raise NotImplementedError
 
     def nothing_in(self, heard: list[News]) -> str:

@@ -6,7 +6,7 @@ Each appends its news to a file of its own, as lines of JSON. A later line adds 
 import json
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 VARIABLE = "NIGHTBOOK_PROBE"  # which holds the order for a command's processes
@@ -24,6 +24,10 @@ class Order:
     first_step: int = 0
     stop: bool = True  # the training, after those steps
     settings: dict[str, Any] = field(default_factory=dict)  # the probe's own
+
+    def as_written(self) -> "Order":
+        """The same steps with no probe, which shows whether a failure is the training's own."""
+        return replace(self, probe="none", settings={})
 
 
 def tell(folder: str, **news: Any) -> None:
